@@ -1,0 +1,120 @@
+"""Files, by local path or by any URI that `pyarrow.fs` knows (file, HDFS, S3, GCS, Azure)."""
+
+import contextlib
+import errno
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from typing import BinaryIO
+from urllib.parse import quote
+
+import pyarrow
+from pyarrow import fs
+
+Location = str | os.PathLike[str]
+
+PARTIAL_SUFFIX = ".partial"  # A killed writer leaves such a file behind; nothing reads it.
+
+_URI = re.compile(r"file:/|hdfs:/|[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def is_uri(location: Location) -> bool:
+    return _URI.match(os.fspath(location)) is not None
+
+
+def absolute(location: Location) -> str:
+    """The same place, named so that a process with another working directory finds it."""
+    return os.fspath(location) if is_uri(location) else os.path.abspath(os.path.expanduser(location))
+
+
+def resolve(location: Location) -> tuple[fs.FileSystem, str]:
+    """The file system that holds `location`, and the path within it."""
+    if not is_uri(location):
+        return fs.LocalFileSystem(), absolute(location)
+    uri = re.sub(r"^s3[an]://", "s3://", os.fspath(location))  # Hadoop's names for S3.
+    try:
+        return fs.FileSystem.from_uri(quote(uri, safe="%/:?&=@+,;[]"))
+    except pyarrow.ArrowInvalid as error:
+        raise ValueError(f"Cannot open '{location}': {error}") from None
+
+
+def join(folder: Location, name: str) -> str:
+    """The location of `name` in `folder`. A URI keeps its options (`?region=...`)."""
+    if not is_uri(folder):
+        return os.path.join(folder, name)
+    base, mark, options = os.fspath(folder).partition("?")
+    return f"{base.removesuffix('/')}/{quote(name)}{mark}{options}"
+
+
+def _info(location: Location) -> fs.FileInfo:
+    system, path = resolve(location)
+    return system.get_file_info(path)
+
+
+def is_file(location: Location) -> bool:
+    return _info(location).type == fs.FileType.File
+
+
+def is_folder(location: Location) -> bool:
+    return _info(location).type == fs.FileType.Directory
+
+
+def list_files(folder: Location, recursive: bool = False) -> list[str]:
+    """The sorted names, relative to `folder`, of the files in it. A missing folder has none."""
+    system, path = resolve(folder)
+    prefix = path.rstrip("/") + "/"
+    found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
+    return sorted(info.path.removeprefix(prefix) for info in found if info.type == fs.FileType.File)
+
+
+def open_file(location: Location) -> pyarrow.NativeFile:
+    """A seekable reader, with `size()` and `read_at(count, offset)`."""
+    system, path = resolve(location)
+    kind = system.get_file_info(path).type
+    if kind == fs.FileType.NotFound:
+        raise FileNotFoundError(errno.ENOENT, "No such file", os.fspath(location))
+    if kind == fs.FileType.Directory:
+        raise IsADirectoryError(errno.EISDIR, "Expected a file, but found a folder", os.fspath(location))
+    return system.open_input_file(path)
+
+
+def read_bytes(location: Location) -> bytes:
+    with open_file(location) as file:
+        return file.read()
+
+
+def remove(location: Location) -> None:
+    """Deletes a file, if it is there."""
+    system, path = resolve(location)
+    with contextlib.suppress(FileNotFoundError):
+        system.delete_file(path)
+
+
+@contextlib.contextmanager
+def write_atomically(location: Location) -> Iterator[BinaryIO]:
+    """A binary writer whose bytes appear at `location` all at once, when the block ends without an error.
+
+    Missing folders are made. Until then, and after any failure, a file that was there stays whole.
+    """
+    system, path = resolve(location)
+    if system.get_file_info(path).type == fs.FileType.Directory:
+        raise IsADirectoryError(errno.EISDIR, "Expected a file's name, but found a folder", os.fspath(location))
+    folder = os.path.dirname(path)
+    partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    local = isinstance(system, fs.LocalFileSystem)
+    try:
+        if system.type_name not in ("s3", "gcs", "abfs"):  # An object store needs no folders, and may forbid them.
+            system.create_dir(folder)
+        with open(partial, "wb") if local else system.open_output_stream(partial, compression=None) as file:
+            yield file
+            if local:
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could keep the new name and lose the bytes.
+        system.move(partial, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            system.delete_file(partial)
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, f"Cannot write '{location}': {os.strerror(error.errno)}") from error
+        raise
