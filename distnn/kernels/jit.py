@@ -1,0 +1,95 @@
+"""Compiles kernels with numba, once per host and version.
+
+numba's own cache is keyed by the source file's path, which Spark changes for every application, and its index file can
+pair a key with another's code when two workers write at once. Ours is one file per kernel, named by its content.
+"""
+
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import caching, compiler, serialize
+
+logger = logging.getLogger("distnn")
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` on first use. It releases the GIL, checks no bounds, and may close over integers only."""
+    # Variants of one closure need distinct names, for their cache files and for their symbols once loaded.
+    function.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in function.__closure__ or ())
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher._cache = _KernelCache(function)
+    return dispatcher
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` into the kernels that call it."""
+    options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)  # type: ignore[call-overload]
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept: $DISTNN_CACHE_DIR, or distnn in the user's cache folder."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("DISTNN_CACHE_DIR") or os.path.join(user_cache, "distnn"))
+
+
+class _KernelCache(caching.NullCache):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__qualname__}"
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        try:
+            content = self._path(signature, context.codegen()).read_bytes()
+        except OSError:
+            content = b""
+        checksum, payload = content[:32], content[32:]
+        if hashlib.sha256(payload).digest() != checksum:
+            _announce_compiling()
+            return None
+        return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        path, payload = self._path(signature, result.codegen), serialize.dumps(result._reduce())
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(hashlib.sha256(payload).digest() + payload)
+            os.replace(file.name, path)
+        except OSError:
+            _announce_unwritable()
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        key = repr((self._name, tuple(map(str, signature)), codegen.magic_tuple()))
+        return cache_folder() / _version() / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _version() -> str:
+    """A digest of everything that compiled code depends on, apart from the CPU."""
+    sources = sorted(file.read_bytes() for file in resources.files(__package__).iterdir() if file.name.endswith(".py"))
+    return hashlib.sha256(repr((sources, numba.__version__, sys.version)).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    logger.warning("distnn is compiling its kernels for this host. It does so once, and takes up to half a minute.")
+
+
+@functools.cache
+def _announce_unwritable() -> None:
+    logger.warning(
+        "Cannot write to %s, so every process will compile distnn's kernels anew. "
+        "Set DISTNN_CACHE_DIR to a folder that only this user can write to.",
+        cache_folder(),
+    )

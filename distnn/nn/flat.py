@@ -1,0 +1,163 @@
+"""Lets a model travel as a weightless skeleton and one flat array, which the replicas in a process share.
+
+A list of arrays is *compact* when they are views that tile one flat buffer. Each may have its own axis order there.
+"""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+
+from distnn.autodiff.field import DifferentiableField
+from distnn.kernels.memory import FLOAT, Array, arranged, axis_order
+from distnn.nn.constant import Constant
+from distnn.nn.module import Module
+
+M = TypeVar("M", bound=Module)
+
+
+def weight_order(ndim: int) -> tuple[int, ...]:
+    """How a weight lies in memory: a convolution's as (kernel..., in, out), which its kernels read without a copy."""
+    return (*range(2, ndim), 1, 0) if ndim > 2 else tuple(range(ndim))
+
+
+def split_flat(flat: Array, model: Module) -> list[Array]:
+    """Views of `flat`, one for each of the model's parameters. The model may be a skeleton."""
+    shapes = [parameter.shape for parameter in model.parameters()]
+    offsets = list(accumulate(map(math.prod, shapes), initial=0))
+    if flat.shape != (offsets[-1],):
+        raise ValueError(f"The model has {offsets[-1]:,} weights, but the flat array has shape {flat.shape}.")
+    pieces = zip(shapes, offsets, offsets[1:])
+    return [arranged(flat[start:stop], shape, weight_order(len(shape))) for shape, start, stop in pieces]
+
+
+def compact(model: Module) -> Array:
+    """Move the model's weights into one new flat buffer, and return it."""
+    parameters = model.parameters()
+    flat = np.empty(sum(math.prod(parameter.shape) for parameter in parameters), FLOAT)
+    views = split_flat(flat, model)
+    for view, parameter in zip(views, parameters):
+        view[...] = parameter.forward
+    put_weight_bias(views, model)
+    return flat
+
+
+def get_and_clear_weight_bias(model: Module) -> list[Array]:
+    """Take the weights out of the model, in order and uncopied. Its gradients are dropped."""
+    weights = [parameter.forward for parameter in model.parameters()]
+    release_weight_bias(model)
+    return weights
+
+
+def put_weight_bias(weights: Sequence[Array], model: Module) -> None:
+    """Bind the model's parameters to `weights`, uncopied: a write shows in every model that was given them."""
+    _check_fit(weights, model)
+    for parameter, weight in zip(model.parameters(), weights):
+        parameter.forward = weight
+
+
+def init_grad_weight_bias(weights: Sequence[Array], model: Module) -> Array:
+    """Give the model a zeroed flat gradient of its own, laid out as `weights` are, and return it."""
+    _check_fit(weights, model)
+    flat = np.zeros(sum(weight.size for weight in weights), FLOAT)
+    for parameter, gradient in zip(model.parameters(), _views_like(weights, flat)):
+        parameter.grad = gradient
+    return flat
+
+
+def clone_parameters(params: Sequence[Array] | None) -> list[Array] | None:
+    """Copy the arrays. Compact ones come back compact, at the same offsets of one new buffer."""
+    if params is None:
+        return None
+    if _compact_offsets(params) is None:
+        return [array.copy(order="K") for array in params]
+    clones = _views_like(params, np.empty(sum(array.size for array in params), params[0].dtype))
+    for clone, array in zip(clones, params):
+        clone[...] = array
+    return clones
+
+
+def clear_tensor(tensors: Iterable[DifferentiableField | None]) -> None:
+    """Empty each of these fields, and no other that shares its memory."""
+    for tensor in tensors:
+        if tensor is not None:
+            tensor.clear()
+
+
+def release_weight_bias(model: Module) -> None:
+    """Detach the model from its weights and gradients, which are left as they are for others that share them."""
+    clear_tensor(model.parameters())
+
+
+clear_weight_bias = release_weight_bias
+
+
+def make_meta_model(model: M) -> M:
+    """A copy of the model without weights or gradients. The original is unchanged."""
+    arrays = [array for parameter in model.parameters() for array in (parameter.forward, parameter.grad)]
+    meta = copy.deepcopy(model, {id(array): array for array in arrays})  # The memo spares copying what is dropped.
+    release_weight_bias(meta)
+    return meta
+
+
+def make_up_model(meta: M, weights: Sequence[Array]) -> M:
+    """Make a skeleton ready for scoring: bound to `weights`, in evaluation mode, with no gradients."""
+    put_weight_bias(weights, meta)
+    return meta.eval()
+
+
+def get_and_clear_consts(model: Module) -> dict[str, Array]:
+    """Take the values out of the model's `Constant` layers, uncopied, by name."""
+    layers = _constants(model)
+    consts = {name: layer.value for name, layer in layers.items()}
+    for layer in layers.values():
+        layer.value = np.empty(0, layer.value.dtype)
+    return consts
+
+
+def put_consts(model: Module, consts: Mapping[str, Array]) -> None:
+    """Bind the model's `Constant` layers to `consts`, uncopied. Surplus names are ignored."""
+    layers = _constants(model)
+    if missing := [name for name in layers if name not in consts]:
+        raise ValueError(f"No value was given for the constant layers {missing}.")
+    for name, layer in layers.items():
+        layer.value = consts[name]
+
+
+def _constants(model: Module) -> dict[str, Constant]:
+    named = [(layer.name or path, layer) for path, layer in model.named_modules() if isinstance(layer, Constant)]
+    if repeated := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
+        raise ValueError(f"Several constant layers are named {repeated[0]!r}. Give each its own name, or none.")
+    return dict(named)
+
+
+def _check_fit(weights: Sequence[Array], model: Module) -> None:
+    named = model.named_parameters()
+    if len(weights) != len(named):
+        raise ValueError(f"The model has {len(named)} parameters, but {len(weights)} weights were given.")
+    for (name, parameter), weight in zip(named, weights):
+        if weight.shape != parameter.shape:
+            raise ValueError(f"Parameter '{name}' has shape {parameter.shape}, but its weight has {weight.shape}.")
+
+
+def _views_like(arrays: Sequence[Array], flat: Array) -> list[Array]:
+    offsets = _compact_offsets(arrays) or accumulate((array.size for array in arrays), initial=0)
+    return [
+        arranged(flat[offset : offset + array.size], array.shape, axis_order(array))
+        for array, offset in zip(arrays, offsets)
+    ]
+
+
+def _compact_offsets(arrays: Sequence[Array]) -> list[int] | None:
+    """Where each array starts in the stretch of memory that they tile, or None if they tile none."""
+    if not arrays or any(array.base is None or array.base is not arrays[0].base for array in arrays):
+        return None
+    first = min(array.ctypes.data for array in arrays)
+    offsets = [(array.ctypes.data - first) // array.itemsize for array in arrays]
+    spans = sorted((offset, offset + array.size) for offset, array in zip(offsets, arrays))
+    are_dense = all(array.transpose(axis_order(array)).flags.c_contiguous for array in arrays)
+    return offsets if are_dense and all(left[1] == right[0] for left, right in zip(spans, spans[1:])) else None

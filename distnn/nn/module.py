@@ -1,0 +1,180 @@
+"""The base of every layer and network."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distnn.autodiff.dense import SparseField
+from distnn.autodiff.field import Parameter, ShapeError, constant
+from distnn.kernels.memory import Array
+from distnn.kernels.sparse import SparseRows
+from distnn.nn.predicting import predict
+from distnn.nn.state import copy_state
+
+M = TypeVar("M", bound="Module")
+
+
+class Module:
+    """Subclass it, call `super().__init__()`, assign layers and parameters as attributes, and write `forward`.
+
+    Layers and parameters are also found inside lists, tuples and dicts.
+    """
+
+    forward: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.training = True
+        self.frozen = False
+        self._buffer_names: tuple[str, ...] = ()
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        try:
+            return self.forward(*map(_as_input, inputs), **options)
+        except ShapeError as error:
+            self._locate(error)
+            raise
+
+    def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
+        """The outputs for any number of rows, as an ndarray (or a tuple of them), computed in evaluation mode."""
+        with self.evaluating():
+            return predict(self, inputs, batch_size)
+
+    def register_buffer(self, name: str, array: ArrayLike) -> None:
+        """Add state that is saved but not trained. A fit averages float buffers over its replicas."""
+        setattr(self, name, constant(array).forward)
+        self._buffer_names = tuple(dict.fromkeys((*self._buffer_names, name)))
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return _find(Module, vars(self))
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module and all below it, by dotted path. A layer that is used twice is listed once."""
+        return _first_of_each(self._paths())
+
+    def modules(self) -> list[Module]:
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Every parameter, frozen or not, in the flat buffer's order. A tied one is listed once."""
+        return _first_of_each(
+            (_join(path, name), parameter)
+            for path, module in self.named_modules()
+            for name, parameter in _find(Parameter, vars(module))
+        )
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def extra_parameters(self) -> list[Array]:
+        """The float buffers themselves: batch norm's running mean, then its variance, layer by layer."""
+        buffers = (getattr(module, name) for module in self.modules() for name in module._buffer_names)
+        return [buffer for buffer in buffers if buffer.dtype.kind == "f"]
+
+    def state_dict(self) -> dict[str, Array]:
+        """C-contiguous copies of the parameters and buffers, under PyTorch's names."""
+        return {name: array.copy(order="C") for name, array in self._state()}
+
+    def load_state_dict(self, arrays: Mapping[str, ArrayLike]) -> None:
+        """Copy `arrays` in. If any name or shape is off, the error lists them all and nothing has changed."""
+        copy_state(arrays, dict(self._state()))
+
+    def train(self: M, mode: bool = True) -> M:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self: M) -> M:
+        return self.train(False)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode for the block, after which each layer has its own mode back."""
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def freeze(self: M) -> M:
+        """Keep this module's weights and batch-norm statistics as they are through a fit."""
+        return self._set_frozen(True)
+
+    def unfreeze(self: M) -> M:
+        return self._set_frozen(False)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.zero_grad()
+
+    def extra_repr(self) -> str:
+        """The settings that `print` shows: every plain public attribute."""
+        plain = (bool, int, float, str, tuple)
+        settings = {name: value for name, value in vars(self).items() if isinstance(value, plain) and name[0] != "_"}
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items() if name not in ("training", "frozen"))
+
+    def __repr__(self) -> str:
+        count = sum(math.prod(parameter.shape) for parameter in self.parameters())
+        size = f"  # {count:,} parameters{', frozen' if self.frozen else ''}" if count else ""
+        children = "".join(f"\n({name}): {child!r}" for name, child in self.named_children()).replace("\n", "\n  ")
+        head = f"{type(self).__name__}({self.extra_repr()}"
+        return f"{head}{size}{children}\n)" if children else f"{head}){size}"
+
+    def _set_frozen(self: M, frozen: bool) -> M:
+        for module in self.modules():
+            module.frozen = frozen
+        for parameter in self.parameters():
+            parameter.gradient_consumer = not frozen
+        return self
+
+    def _paths(self, path: str = "") -> Iterator[tuple[str, Module]]:
+        if "_buffer_names" not in vars(self):
+            raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__() first.")
+        yield path, self
+        for name, child in self.named_children():
+            yield from child._paths(_join(path, name))
+
+    def _state(self) -> Iterator[tuple[str, Array]]:
+        for path, module in self._paths():
+            yield from ((_join(path, name), found.forward) for name, found in _find(Parameter, vars(module)))
+            yield from ((_join(path, name), getattr(module, name)) for name in module._buffer_names)
+
+    def _locate(self, error: ShapeError) -> None:
+        error.layer = self if error.layer is None else error.layer
+        kind = type(error.layer).__name__
+        for path, module in self.named_modules():
+            if module is error.layer:
+                error.place = f"Layer '{path}' ({kind}): " if path else f"{kind}: "
+
+
+def _as_input(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return constant(value)
+    return SparseField(value) if isinstance(value, SparseRows) else value
+
+
+def _find(kind: type, holder: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, kind):
+            yield _join(path, str(key)), value
+        elif isinstance(value, (list, tuple, dict)):
+            yield from _find(kind, value, _join(path, str(key)))
+
+
+def _first_of_each(named: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return list(first.values())
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name

@@ -1,0 +1,44 @@
+"""The random numbers behind initial weights and dropout."""
+
+import threading
+
+import numpy as np
+
+_global = [np.random.default_rng(0)]
+
+
+class _Scope(threading.local):
+    innermost: "drawing_from | None" = None
+
+
+_scope = _Scope()
+
+
+def manual_seed(seed: int) -> None:
+    """Fix the initial weights of the layers that are made from now on. A program starts with the seed 0."""
+    _global[0] = np.random.default_rng(seed)
+
+
+def generator() -> np.random.Generator:
+    """The generator for a layer to draw from. In a fit it follows from the seed, the step and the replica."""
+    return _global[0] if _scope.innermost is None else _scope.innermost.generator()
+
+
+class drawing_from:
+    """In this block, on this thread, `generator()` is seeded with `key`, so a repeated step draws the same numbers."""
+
+    def __init__(self, *key: int) -> None:
+        self._key = key
+        self._generator: np.random.Generator | None = None
+
+    def generator(self) -> np.random.Generator:
+        # Made on demand: seeding takes longer than a small layer, and most steps draw nothing.
+        if self._generator is None:
+            self._generator = np.random.default_rng(self._key)
+        return self._generator
+
+    def __enter__(self) -> None:
+        self._outer, _scope.innermost = _scope.innermost, self
+
+    def __exit__(self, *error: object) -> None:
+        _scope.innermost = self._outer
