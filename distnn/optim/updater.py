@@ -1,0 +1,136 @@
+"""An optimizer at work on one flat buffer: its state, clipping, and the step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, groupby
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from distnn.kernels import update as rules
+from distnn.kernels.memory import Array
+from distnn.optim.schedules import ReduceLROnPlateau, Schedule
+
+if TYPE_CHECKING:
+    from distnn.optim.optimizer import Optimizer
+
+
+class Span:
+    """Neighbouring parameters that take the same step. `count` numbers their updates: 1 for the first."""
+
+    __slots__ = ("_buffers", "_limit", "_scale", "count")
+
+    def __init__(self, buffers: tuple[Array, Array, Array, int, int], scale: float, limit: float, count: int) -> None:
+        self._buffers, self._scale, self._limit, self.count = buffers, scale, limit, count
+
+    def apply(self, rule: rules.Rule, *coefficients: float) -> None:
+        """Sets the weights to `rule(w, g, state, *coefficients)`.
+
+        `w` and `g` are flat arrays, `g` being the batch's mean gradient after clipping. `state` has a row for each of
+        the optimizer's slots, and the rule may assign to them.
+        """
+        store, _ = rules.loops(rule)
+        store(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32))
+
+    def norm(self, rule: rules.Rule, *coefficients: float) -> float:
+        """The Euclidean norm of what the rule returns. The weights are not set."""
+        _, sum_squares = rules.loops(rule)
+        return math.sqrt(sum_squares(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32)))
+
+
+class Updater:
+    """Made by `Optimizer.bind`. `members` holds each parameter's optimizer, with its group's settings."""
+
+    def __init__(
+        self,
+        lr: float | Schedule,
+        members: Sequence["Optimizer"],
+        sizes: Sequence[int],
+        clip_grad_norm: float | None,
+        clip_grad_value: float | None,
+    ) -> None:
+        for name, bound in (("clip_grad_norm", clip_grad_norm), ("clip_grad_value", clip_grad_value)):
+            if bound is not None and not (isinstance(bound, Real) and bound > 0):
+                raise ValueError(f"{name} must be a number above 0, or None for no clipping, but got {bound!r}.")
+        self._max_norm, self._limit = clip_grad_norm, clip_grad_value or math.inf
+        self._members = members
+        self._offsets = [0, *accumulate(sizes)]
+        self._slot_names = max((member.slots for member in members), key=len, default=())
+        self._slots = np.zeros((len(self._slot_names), self._offsets[-1]), np.float32)
+        self._counts = np.zeros(len(members), np.int64)
+        self._rates = [lr]
+        for member in members:
+            if member.lr not in self._rates:
+                self._rates.append(member.lr)
+        self._plateaus = {
+            index: (rate, rate.initial_state())
+            for index, rate in enumerate(self._rates)
+            if isinstance(rate, ReduceLROnPlateau)
+        }
+        self._plan_key: tuple[bytes, bytes] | None = None
+        self._plan: list[tuple[int, int, int, int]] = []
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """All that changes during a fit, uncopied: to restore it, copy into these arrays."""
+        plateaus = {f"plateau.{index}": state for index, (_, state) in self._plateaus.items()}
+        return {"updates": self._counts, **dict(zip(self._slot_names, self._slots)), **plateaus}
+
+    def step(
+        self,
+        weights: Array,
+        gradient_sum: Array,
+        total_weight: float,
+        used: Array,
+        step: int,
+        total_steps: int,
+        steps_per_epoch: int,
+    ) -> float:
+        """Updates `weights` in place from `gradient_sum / total_weight`, and returns the optimizer's rate.
+
+        `step` counts from 0. Parameters that are not `used` keep their bits and their state, and so do all of them
+        when the batch has no weight.
+        """
+        used = np.asarray(used, bool)
+        if not (weights.shape == gradient_sum.shape == self._slots.shape[1:] and used.shape == self._counts.shape):
+            raise ValueError(
+                f"The optimizer is bound to {self._offsets[-1]} weights in {len(self._counts)} parameters, but got "
+                f"weights {weights.shape}, gradients {gradient_sum.shape} and flags {used.shape}."
+            )
+        rates = [lr(step, total_steps, steps_per_epoch) if isinstance(lr, Schedule) else lr for lr in self._rates]
+        for index, (_, state) in self._plateaus.items():
+            rates[index] *= float(state[0])
+        if total_weight == 0:
+            return rates[0]
+        self._counts += used
+        plan = self._runs(used)
+        scale = 1 / total_weight
+        if self._max_norm is not None:
+            spans = (Span((weights, gradient_sum, self._slots, a, b), scale, math.inf, 0) for a, b, _, _ in plan)
+            norm = math.sqrt(math.fsum(span.norm(rules.gradient) ** 2 for span in spans))
+            scale *= min(1.0, self._max_norm / (norm + 1e-6))
+        for start, stop, first, rate in plan:
+            span = Span((weights, gradient_sum, self._slots, start, stop), scale, self._limit, self._counts.item(first))
+            self._members[first].update(span, rates[rate])
+        return rates[0]
+
+    def end_epoch(self, record: Mapping[str, Any]) -> None:
+        for schedule, state in self._plateaus.values():
+            schedule.observe(record, state)
+
+    def _runs(self, used: Array) -> list[tuple[int, int, int, int]]:
+        """(start, stop, first parameter, index of its rate) for each run of used parameters that can step as one."""
+        key = used.tobytes(), (self._counts[1:] == self._counts[:-1]).tobytes()
+        if key != self._plan_key:
+            self._plan_key, self._plan = key, []
+            alike = [
+                (bool(used[i]), id(member), self._counts.item(i), i if member.per_parameter else None)
+                for i, member in enumerate(self._members)
+            ]
+            for _, run in groupby(range(len(alike)), alike.__getitem__):
+                indices = list(run)
+                first, stop = indices[0], self._offsets[indices[-1] + 1]
+                if used[first]:
+                    self._plan.append((self._offsets[first], stop, first, self._rates.index(self._members[first].lr)))
+        return self._plan
