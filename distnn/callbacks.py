@@ -1,0 +1,130 @@
+"""Code that runs on the driver as a fit goes on."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distnn.nn.module import Module
+
+__all__ = ["Callback", "EarlyStopping"]
+
+logger = logging.getLogger("distnn")
+
+
+class Callback:
+    """Subclass it and override the hooks that you need.
+
+    Hooks run on the thread that called `fit`, and are never pickled. They must not start a Spark job, as the fit may
+    hold every slot. Training waits for them.
+    """
+
+    model: Module
+    """The model being trained, with the weights of the epoch that has just ended. Read it; changes are overwritten."""
+
+    stopping = False
+
+    def on_fit_begin(self) -> None:
+        """Called once in each `fit`, after a checkpoint's state has been loaded."""
+
+    def on_epoch_end(self, record: dict[str, Any]) -> None:
+        """Called once for each epoch, whatever is relaunched, with the record that `history.epochs` gets."""
+
+    def on_fit_end(self) -> None:
+        """Called when `fit` has succeeded. Changes to `self.model` stay."""
+
+    def stop_training(self) -> None:
+        """Ends this `fit` before the next epoch."""
+        self.stopping = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should keep: ndarrays and JSON values by name. The arrays must not change afterwards."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` gave when a run resumes. An empty state begins a new run."""
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` epochs in a row in which `monitor` has not beaten its best by more than `min_delta`.
+
+    `mode` says whether "min" or "max" is best; "auto" minimises losses and errors, and maximises the other stock
+    metrics. With `restore_best_weights`, the model ends with the weights of `best_epoch`, stopped early or not.
+    """
+
+    _LOWER_IS_BETTER = ("loss", "error", "mae", "mse")
+    _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "recall", "f1", "r2", "top")
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: str = "auto",
+        restore_best_weights: bool = True,
+    ) -> None:
+        if patience < 0 or min_delta < 0:
+            raise ValueError(f"patience and min_delta must not be negative, but they are {patience} and {min_delta}.")
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f"mode must be 'auto', 'min' or 'max', but it is {mode!r}.")
+        self.monitor = monitor
+        self.patience = patience
+        self.min_delta = min_delta
+        self.mode = self._mode_of(monitor) if mode == "auto" else mode
+        self.restore_best_weights = restore_best_weights
+        self.load_state_dict({})
+
+    def _mode_of(self, monitor: str) -> str:
+        if any(word in monitor for word in self._LOWER_IS_BETTER):
+            return "min"
+        if any(word in monitor for word in self._HIGHER_IS_BETTER):
+            return "max"
+        raise ValueError(f"Is a higher or a lower {monitor!r} better? Pass mode='max' or mode='min'.")
+
+    def on_fit_begin(self) -> None:
+        self._stop_if_stale()
+
+    def on_epoch_end(self, record: dict[str, Any]) -> None:
+        if self.monitor not in record:
+            raise ValueError(
+                f"EarlyStopping monitors {self.monitor!r}, but an epoch's record has only {', '.join(record)}. "
+                "Names that start with 'val_' need fit(validation=...), and a metric needs metrics=[...]."
+            )
+        if self._improves(record[self.monitor]):
+            self.best, self.best_epoch, self._stale_epochs = record[self.monitor], record["epoch"], 0
+            self._best_weights = self.model.state_dict() if self.restore_best_weights else {}
+        else:
+            self._stale_epochs += 1
+        self._stop_if_stale()
+
+    def on_fit_end(self) -> None:
+        if self.restore_best_weights and self._best_weights:
+            self.model.load_state_dict(self._best_weights)
+            logger.info("Restored the weights of epoch %d, with %s %.4g.", self.best_epoch, self.monitor, self.best)
+
+    def _improves(self, value: float) -> bool:
+        if self.best is None:
+            return not math.isnan(value)
+        return (self.best - value if self.mode == "min" else value - self.best) > self.min_delta
+
+    def _stop_if_stale(self) -> None:
+        if self._stale_epochs >= max(self.patience, 1):
+            logger.info("Stopping early: %s has not improved for %d epochs.", self.monitor, self._stale_epochs)
+            self.stop_training()
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = {f"weights.{name}": array for name, array in self._best_weights.items()}
+        counts = {"best": self.best, "best_epoch": self.best_epoch, "stale_epochs": self._stale_epochs}
+        return {"monitor": self.monitor, **counts, **weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("monitor") != self.monitor:
+            state = {}
+        self.best: float | None = state.get("best")
+        self.best_epoch: int | None = state.get("best_epoch")
+        self._stale_epochs: int = state.get("stale_epochs", 0)
+        self._best_weights = {
+            name.removeprefix("weights."): array for name, array in state.items() if name.startswith("weights.")
+        }

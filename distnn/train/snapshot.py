@@ -1,0 +1,63 @@
+"""Everything that a run needs to go on from a step, to the same bits."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from distnn.train.history import Record
+
+
+@dataclass
+class Position:
+    """How far a run has come, and the sums of the epoch under way."""
+
+    step: int = 0  # Completed in the whole run.
+    epoch: int = 0  # Completed.
+    step_in_epoch: int = 0
+    loss_sum: float = 0.0
+    loss_weight: float = 0.0
+    rows: int = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run between two steps. Its arrays are never written to.
+
+    One taken at an epoch's end has the optimizer as it was before it saw that epoch's record.
+    """
+
+    position: Position
+    replicas: int
+    weights: np.ndarray  # Flat.
+    optimizer_state: dict[str, np.ndarray]  # Empty before the first step.
+    extras: list[np.ndarray]  # Each of the model's extra parameters, with a first axis over the replicas.
+    records: list[Record] = field(default_factory=list)
+    callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def average_extras(self) -> list[np.ndarray]:
+        return [average(list(stacked)) for stacked in self.extras]
+
+
+def for_each_replica(extras: Iterable[np.ndarray], replicas: int) -> list[np.ndarray]:
+    """One model's extra parameters in the form of `Snapshot.extras`."""
+    return [np.stack([array] * replicas) for array in extras]
+
+
+def average(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The mean of arrays, added in their order in float64, so that equal arrays keep their bits."""
+    total = np.zeros(np.shape(arrays[0]), np.float64)
+    for array in arrays:
+        total += array
+    total /= len(arrays)
+    kind = arrays[0].dtype
+    return np.asarray(total if kind.kind == "f" else np.rint(total), dtype=kind)
+
+
+def checksum(arrays: Iterable[np.ndarray], text: str = "") -> str:
+    digest = xxhash.xxh3_128(text.encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
