@@ -1,0 +1,115 @@
+"""Ranking rows that no one process can hold: a sort by key ranges, in bounded memory.
+
+First each part of the data is surveyed and its rows are sent to their key ranges. The surveys add up to the number
+of rows before each range. Then each range is sorted alone, and its rows are dealt to the replicas by rank.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from distnn.data.blocks import Block, BlockFile, coalesce, join
+from distnn.data.keys import key_range, key_sum, rank_order
+from distnn.data.loading import Piece
+from distnn.data.summary import Packed, Summary
+
+SORT_BYTES = 2**24  # Sorted at a time.
+PIECE_BYTES = 2**21  # The most that moves as one piece, unless a row is larger.
+_USEFUL_BYTES = 2**17  # Blocks are joined until their parts are about this large.
+
+
+@dataclass
+class Survey:
+    """What has been seen of a data set: its summary, and each key range's row count and key sum."""
+
+    summary: Summary | None = None
+    rows: Counter[int] = field(default_factory=Counter)
+    key_sums: Counter[int] = field(default_factory=Counter)
+
+    def merge(self, other: Survey) -> None:
+        if other.summary is not None:
+            self._include(other.summary)
+        self.rows.update(other.rows)
+        self.key_sums.update(other.key_sums)
+
+    def scatter(self, packed: Iterable[Packed], ranges: int) -> Iterator[tuple[int, Block]]:
+        """Survey the rows while splitting them by key range."""
+        for block in _worth_splitting(self._blocks(packed), ranges):
+            for index, part in block.split(key_range(block.keys, ranges)):
+                self.rows[index] += len(part)
+                self.key_sums[index] += key_sum(part.keys)
+                yield from ((index, piece) for piece in part.bounded(PIECE_BYTES))
+
+    def _blocks(self, packed: Iterable[Packed]) -> Iterator[Block]:
+        for summary, block in packed:
+            self._include(summary)
+            yield block
+
+    def _include(self, summary: Summary) -> None:
+        self.summary = summary if self.summary is None else self.summary.merge(summary)
+
+
+def deal_range(
+    blocks: Iterable[Block], index: int, ranges: int, survey: Survey, replicas: int, folder: str | None = None
+) -> Iterator[Piece]:
+    """Sort the rows of one key range, and deal them out.
+
+    If they are not the rows that were surveyed, none is dealt, and the shards' loaders find them missing.
+    """
+    summary = survey.summary
+    assert summary is not None
+    if index == 0:
+        yield from (Piece(summary.name, replica) for replica in range(replicas))
+    buckets = 1 + survey.rows[index] * (summary.row_bytes + 32) // SORT_BYTES  # A sort needs 32 bytes a row itself.
+    with closing(BlockFile(folder)) as file:
+        offsets, rows, keys = defaultdict(list), 0, 0
+        for block in _worth_splitting(blocks, buckets):
+            rows, keys = rows + len(block), keys + key_sum(block.keys)
+            for bucket, part in block.split(key_range(block.keys, ranges * buckets) % buckets):
+                offsets[bucket].append(file.write(part))
+        if (rows, keys) != (survey.rows[index], survey.key_sums[index]):
+            return
+        rank = sum(count for other, count in survey.rows.items() if other < index)
+        for bucket in sorted(offsets):
+            for block, order in _sorted(map(file.read, offsets.pop(bucket))):
+                yield from deal(summary.name, block, order, rank, replicas)
+                rank += len(order)
+
+
+def deal(name: str, block: Block, order: np.ndarray, first_rank: int, replicas: int) -> Iterator[Piece]:
+    """Give each replica its share of the block's rows `order`, whose ranks run on from `first_rank`."""
+    step = block.rows_in(PIECE_BYTES)
+    for skip in range(min(replicas, len(order))):
+        position, replica = divmod(first_rank + skip, replicas)
+        rows = order[skip::replicas]
+        for start in range(0, len(rows), step):
+            yield Piece(name, replica, position + start, block.take(rows[start : start + step]))
+
+
+def _worth_splitting(blocks: Iterable[Block], parts: int) -> Iterator[Block]:
+    return coalesce(blocks, min(SORT_BYTES, parts * _USEFUL_BYTES))
+
+
+def _sorted(blocks: Iterable[Block]) -> Iterator[tuple[Block, np.ndarray]]:
+    """A block, with its rows in rank order a stretch at a time.
+
+    Copies of a row share a key, so no split can part them. They are held once, with a count, however many they are.
+    """
+    held: Block | None = None
+    distinct = counts = np.arange(0)
+    for block in coalesce(blocks, 2 * SORT_BYTES):
+        counts = np.concatenate([counts, np.ones(len(block), np.int64)])
+        held = block if held is None else join([held.take(distinct), block])
+        order = rank_order(held.keys)
+        keys = held.keys[order]
+        firsts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]).any(axis=1)))
+        distinct, counts = order[firsts], np.add.reduceat(counts[order], firsts)
+    assert held is not None
+    ends, step = np.cumsum(counts), held.rows_in(2 * SORT_BYTES)
+    for start in range(0, ends[-1], step):
+        yield held, distinct[np.searchsorted(ends, np.arange(start, min(start + step, ends[-1])), side="right")]

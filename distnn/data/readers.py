@@ -1,0 +1,159 @@
+"""Packing arrays, samples and byte records into blocks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from distnn.data.columns import Column, DataError, Stored, ragged, row_shape, store
+from distnn.data.records import RecordFile
+from distnn.data.sample import TensorSample, is_scipy_sparse, shape_of, stack
+from distnn.data.summary import Packed, mixed_counts, no_rows, pack
+from distnn.data.values import Values
+from distnn.kernels.sparse import SparseRows
+
+Shape = Sequence[int]
+InputShape = Shape | Sequence[Shape | None] | None
+
+READ_BYTES = 2**22  # Packed at a time.
+
+
+def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...] | None]:
+    """One shape, or None, for each feature."""
+    if input_shape is None:
+        return [None] * features
+    given: Any = [input_shape] if not isinstance(input_shape, Sequence) or _is_shape(input_shape) else input_shape
+    if not all(shape is None or _is_shape(shape) for shape in given):
+        raise DataError(f"input_shape must be a tuple of positive sizes, such as (1, 28, 28), not {input_shape!r}.")
+    if len(given) != features:
+        raise DataError(f"There are {features} features, so input_shape must list a shape, or None, for each of them.")
+    return [shape if shape is None else tuple(map(int, shape)) for shape in given]
+
+
+def pack_arrays(data: Sequence[Any], name: str, input_shape: InputShape) -> Packed:
+    """Pack `(x, y)` or `(x, y, weights)`, where `x` and `y` may each be a tuple of arrays. Canonical ones are not copied."""
+    x, y = (_numbered(role, given) for role, given in zip("xy", data))
+    weights = {"The array of weights": data[2]} if len(data) == 3 and data[2] is not None else {}
+    arrays = {title: _as_values(title, given) for title, given in {**x, **y, **weights}.items()}
+    if not x:
+        raise DataError(f"The {name} data has no features: x is an empty tuple.")
+    (first, rows), *others = ((title, values.shape[0]) for title, values in arrays.items())
+    for title, count in others:
+        if count != rows:
+            raise DataError(f"{first} has {rows} rows, but {title[0].lower()}{title[1:]} has {count}. They must match.")
+    if not rows:
+        raise no_rows(name)
+    features = [store(title, arrays[title], shape) for title, shape in zip(x, input_shapes(input_shape, len(x)))]
+    as_feature = {id(given): feature for given, feature in zip(x.values(), features)}
+    labels = [as_feature.get(id(given)) or store(title, arrays[title]) for title, given in y.items()]
+    stored_weights = next((store(title, arrays[title]) for title in weights), None)
+    return pack(features, labels, stored_weights, lambda: [f"Row {row} of the {name} data" for row in range(rows)])
+
+
+def pack_samples(samples: Iterable[Any], source: str, input_shape: InputShape) -> Iterator[Packed]:
+    """Pack `TensorSample`s, a bounded number at a time. `source` completes "Sample 3 of ..."."""
+    samples, start, count = iter(samples), 0, 16
+    while chunk := list(itertools.islice(samples, count)):
+        summary, block = _pack_chunk(chunk, range(start, start + len(chunk)), source, input_shape)
+        yield summary, block
+        start, count = start + len(chunk), min(4096, block.rows_in(READ_BYTES))
+
+
+def record_files(data: Any, name: str) -> tuple[RecordFile, RecordFile] | None:
+    """The files of a pair of byte sources, or None if `data` is something else."""
+    files = (
+        [getattr(each, "records", None) for each in data] if isinstance(data, tuple | list) and len(data) < 3 else []
+    )
+    found = [file for file in files if isinstance(file, RecordFile)]
+    if not found:
+        return None
+    if len(found) != 2:
+        raise TypeError(
+            f"The {name} data must pair a ByteDataSource with a ByteLabelSource, or with another of its kind."
+        )
+    if len(found[0]) != len(found[1]):
+        raise DataError(f"The {name} data has {len(found[0])} records of features, but {len(found[1])} of labels.")
+    return found[0], found[1]
+
+
+def pack_records(files: tuple[RecordFile, RecordFile], records: range, input_shape: InputShape) -> Iterator[Packed]:
+    """Pack a range of records. They stay bytes; a label source's become class ids."""
+    [shape] = input_shapes(input_shape, 1)
+    step = max(1, READ_BYTES // sum(int(np.prod(file.shape)) for file in files))
+    for start in records[::step]:
+        try:
+            x, y = (file.read(start, min(start + step, records.stop)) for file in files)
+        except ValueError as error:
+            raise DataError(str(error)) from error
+        label = store("The label source", y) if y.ndim == 1 else _pixels("The label source", y, None)
+        yield pack([_pixels("The data source", x, shape)], [label])
+
+
+def _is_shape(shape: Any) -> bool:
+    return isinstance(shape, Sequence) and all(isinstance(size, int | np.integer) and size > 0 for size in shape)
+
+
+def _numbered(role: str, given: Any) -> dict[str, Any]:
+    several = isinstance(given, tuple) and all(hasattr(each, "shape") and each.shape for each in given)
+    if several:
+        return {f"Array {role}[{index}]": each for index, each in enumerate(given)}
+    return {} if given is None else {f"Array {role}": given}
+
+
+def _as_values(title: str, given: Any) -> Values:
+    if isinstance(given, SparseRows):
+        return given[:]
+    if is_scipy_sparse(given):
+        matrix = given.tocsr()
+        return SparseRows(matrix.indptr.astype(np.int64), matrix.indices, matrix.data, matrix.shape[-1])
+    if np.ma.is_masked(given):
+        raise DataError(f"{title} has masked values. Fill or drop them.")
+    encoded = isinstance(given, list | tuple) and given and isinstance(given[0], bytes)
+    try:
+        array = np.asarray(given, object if encoded else None)
+    except ValueError:
+        raise DataError(f"{title} holds rows of several shapes. Pad or trim them all to one shape.") from None
+    if array.ndim == 0:
+        raise TypeError(f"{title} must be an array with a row for each sample, not {type(given).__name__}.")
+    return array
+
+
+def _pack_chunk(samples: list[Any], places: range, source: str, input_shape: InputShape) -> Packed:
+    for place, sample in zip(places, samples):
+        if not isinstance(sample, TensorSample):
+            raise DataError(
+                f"Element {place} of {source} is a {type(sample).__name__}, not a TensorSample. "
+                "Wrap each row as TensorSample(features, labels)."
+            )
+    counts = sorted({(len(sample.features), len(sample.labels)) for sample in samples})
+    if len(counts) > 1:
+        raise mixed_counts(counts)
+    shapes = input_shapes(input_shape, counts[0][0])
+    features = [
+        _stacked(f"Feature {index}", tensors, shapes[index])
+        for index, tensors in enumerate(zip(*(sample.features for sample in samples)))
+    ]
+    # A label of shape (1,) is how a sample holds a number, so it batches as a column of numbers does.
+    labels = [
+        _stacked(f"Label {index}", tensors, () if shape_of(tensors[0]) == (1,) else None)
+        for index, tensors in enumerate(zip(*(sample.labels for sample in samples)))
+    ]
+    return pack(features, labels, None, lambda: [f"Sample {place} of {source}" for place in places])
+
+
+def _stacked(name: str, tensors: Sequence[Any], shape: Shape | None) -> Stored:
+    encoded = {isinstance(tensor, bytes) for tensor in tensors}
+    if len(encoded) > 1:
+        raise DataError(f"{name} holds both bytes and numbers. Give every row the same type.")
+    found, *others = set(map(shape_of, tensors))
+    if others:
+        raise ragged(name, found, others[0])
+    return store(name, stack(tensors), shape if shape is not None or True in encoded else found)
+
+
+def _pixels(name: str, records: np.ndarray, shape: Shape | None) -> Stored:
+    shape = row_shape(name, records.shape[1:], shape)
+    return Column(name, "pixels", shape), np.ascontiguousarray(records).reshape(len(records), *shape)

@@ -1,0 +1,127 @@
+"""A replica's share of the rows, and the batches that it makes of them.
+
+Rows are ranked by key. Rank `i` belongs to replica `i % replicas`, at position `i // replicas` of its shard.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from distnn.data.batch import MiniBatch
+from distnn.data.blocks import Block, BlockFile, join
+from distnn.data.summary import Summary
+
+# An epoch shuffles a shard's spans, then the rows within each window of spans. These two fix the order of the rows.
+SPAN_BYTES = 2**18
+WINDOW_SPANS = 64
+
+_SHUFFLE_STREAM = 0x726F7773  # Keeps the order of the rows apart from other draws from the same seed.
+
+
+class Rows(Protocol):
+    def fetch(self, spans: list[tuple[int, int]]) -> tuple[Block, np.ndarray]:
+        """A block that holds the spans of positions, and the row of it that each position has, in order."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class RowsInMemory:
+    block: Block
+    row_at: np.ndarray  # For each position.
+
+    def fetch(self, spans: list[tuple[int, int]]) -> tuple[Block, np.ndarray]:
+        return self.block, np.concatenate([self.row_at[start:stop] for start, stop in spans])
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass
+class RowsOnDisk:
+    file: BlockFile
+    starts: list[int]  # The first position of each stored block, sorted. No block crosses the end of a span.
+    offsets: list[int]
+
+    def fetch(self, spans: list[tuple[int, int]]) -> tuple[Block, np.ndarray]:
+        ranges = [slice(*(bisect.bisect_left(self.starts, end) for end in span)) for span in spans]
+        block = join([self.file.read(offset) for found in ranges for offset in self.offsets[found]])
+        return block, np.arange(len(block))
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class Shard:
+    """The rows of one replica. Its batches are the same whether it is held in memory or on disk."""
+
+    def __init__(self, summary: Summary, replica: int, replicas: int, rows: Rows) -> None:
+        self.summary = summary
+        self.replica = replica
+        self.replicas = replicas
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return self.summary.shard_rows(self.replica, self.replicas)
+
+    def batches(self, seed: int, epoch: int, batch_size: int, first_step: int = 0) -> Iterator[MiniBatch]:
+        """This replica's part of each step of an epoch, from `first_step` on. A part may be empty.
+
+        Over all replicas, every step but the last has `batch_size` rows, and each row is used once.
+        """
+        steps = range(first_step, self.summary.steps_per_epoch(batch_size) + 1)
+        ends = (len(range(self.replica, min(step * batch_size, self.summary.rows), self.replicas)) for step in steps)
+        start = next(ends, len(self))
+        return self._deal(self._windows(start, [seed % 2**64, epoch, self.replica, _SHUFFLE_STREAM]), start, ends)
+
+    def in_order(self, batch_size: int) -> Iterator[MiniBatch]:
+        """All the rows by rank, at most `batch_size` at a time. No batch is empty."""
+        ends = (min(start + batch_size, len(self)) for start in range(0, len(self), batch_size))
+        return self._deal(self._windows(0, None), 0, ends)
+
+    def close(self) -> None:
+        self._rows.close()
+
+    def _windows(self, skip: int, entropy: list[int] | None) -> Iterator[tuple[Block, np.ndarray]]:
+        """Blocks with the order in which to use their rows, less the first `skip` rows."""
+        size, rows = span_rows(self.summary), len(self)
+        starts = np.arange(0, rows, size)
+        if entropy is not None:
+            np.random.default_rng([*entropy, 0]).shuffle(starts)
+        for first in range(0, len(starts), WINDOW_SPANS):
+            spans = [(start, min(start + size, rows)) for start in starts[first : first + WINDOW_SPANS].tolist()]
+            count = sum(stop - start for start, stop in spans)
+            if skip < count:
+                block, order = self._rows.fetch(spans)
+                if entropy is not None:
+                    np.random.default_rng([*entropy, first + 1]).shuffle(order)
+                yield block, order[skip:]
+            skip = max(0, skip - count)
+
+    def _deal(
+        self, windows: Iterator[tuple[Block, np.ndarray]], start: int, ends: Iterable[int]
+    ) -> Iterator[MiniBatch]:
+        block, order = self.summary.first_rows, np.arange(0)
+        for count in (stop - begin for begin, stop in itertools.pairwise(itertools.chain([start], ends))):
+            earlier = []  # A batch may start in one window and end in another.
+            while count > len(order):
+                if len(order):
+                    earlier.append(block.take(order))
+                count -= len(order)
+                block, order = next(windows)
+            rows, order = order[:count], order[count:]
+            if earlier:
+                whole = join([*earlier, block.take(rows)])
+                yield self.summary.batch(whole, np.arange(len(whole)))
+            else:
+                yield self.summary.batch(block, rows)
+
+
+def span_rows(summary: Summary) -> int:
+    return max(1, SPAN_BYTES // summary.row_bytes)

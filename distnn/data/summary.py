@@ -1,0 +1,163 @@
+"""What is known of a whole data set without its rows, and the packing of columns into a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from distnn.data.batch import MiniBatch
+from distnn.data.blocks import Block, join
+from distnn.data.columns import Column, DataError, Stored, with_extremes
+from distnn.data.keys import key_sum, rank_order, row_keys
+from distnn.data.values import take
+
+_EXAMPLE_ROWS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """A data set's size, identity and columns. It depends on the rows' values alone, not on their order.
+
+    A block's columns are the features, then the labels that are not also features, then the weights, if any, and last
+    the rows' origins, if a feature is encoded.
+    """
+
+    rows: int
+    key_sum: int
+    features: tuple[Column, ...]
+    labels: tuple[Column, ...]
+    weights: Column | None
+    label_places: tuple[int, ...]  # Which of a block's columns holds each label.
+    first_rows: Block  # Those of lowest rank.
+    name: str = "training"
+
+    @property
+    def example(self) -> MiniBatch:
+        """A tiny batch, for trying a model before any training."""
+        return self.batch(self.first_rows, np.arange(len(self.first_rows)))
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return 16 + sum(column.row_bytes(self.rows) for column in (*self.features, *self.labels))
+
+    def steps_per_epoch(self, batch_size: int) -> int:
+        return -(-self.rows // batch_size)
+
+    def shard_rows(self, replica: int, replicas: int) -> int:
+        return len(range(replica, self.rows, replicas))
+
+    def batch(self, block: Block, rows: np.ndarray) -> MiniBatch:
+        """The given rows, in fresh arrays that a transform may overwrite."""
+        stored = block.columns
+        features = [
+            column.for_batch(take(values, rows), sparse)
+            for column, values, sparse in zip(self.features, stored, self._sparse)
+        ]
+        labels: list[Any] = [
+            column.for_batch(take(stored[place], rows), False) for column, place in zip(self.labels, self.label_places)
+        ]
+        origins: Any = take(stored[-1], rows) if self._encoded else None
+        weights: Any = self.weights and self.weights.for_batch(take(stored[-1 - self._encoded], rows), False)
+        return MiniBatch(tuple(features), tuple(labels), weights, origins)
+
+    def merge(self, other: Summary) -> Summary:
+        counts = sorted({(len(each.features), len(each.labels)) for each in (self, other)})
+        if len(counts) > 1:
+            raise mixed_counts(counts)
+        features = tuple(map(Column.merge, self.features, other.features))
+        labels = tuple(map(Column.merge, self.labels, other.labels))
+        candidates = join([self.first_rows, other.first_rows])
+        return replace(
+            self,
+            rows=self.rows + other.rows,
+            key_sum=self.key_sum + other.key_sum,
+            features=features,
+            labels=labels,
+            weights=self.weights and other.weights and self.weights.merge(other.weights),
+            first_rows=_first_rows(candidates),
+        )
+
+    @cached_property
+    def _sparse(self) -> list[bool]:
+        return [column.is_sparse(self.rows) for column in self.features]
+
+    @cached_property
+    def _encoded(self) -> bool:
+        return any(column.kind == "encoded" for column in self.features)
+
+
+Packed = tuple[Summary, Block]
+
+
+def pack(
+    features: Sequence[Stored],
+    labels: Sequence[Stored],
+    weights: Stored | None = None,
+    origins: Callable[[], Sequence[str]] = tuple,
+) -> Packed:
+    """Key and describe one or more rows. A label that is one of the features is stored once.
+
+    `origins` names the rows for error messages. It is called only if a feature is encoded, and takes no part in a key.
+    """
+    stored = list(features)
+    label_places = []
+    for label in labels:
+        place = next((place for place, feature in enumerate(features) if feature is label), len(stored))
+        if label[0].kind == "encoded" and place != 0:
+            raise DataError(f"{label[0].name} holds bytes, but labels must be numbers, or the first feature itself.")
+        label_places.append(place)
+        if place == len(stored):
+            stored.append(label)
+    weighted = [] if weights is None else [_checked_weights(weights)]
+    columns = [values for _, values in (*stored, *weighted)]
+    if any(column.kind == "encoded" for column, _ in features):
+        columns.append(np.array(origins(), object))
+    block = Block(tuple(columns), row_keys([*features, *labels, *weighted]))
+    summary = Summary(
+        rows=len(block),
+        key_sum=key_sum(block.keys),
+        features=tuple(column for column, _ in features),
+        labels=tuple(with_extremes(label)[0] for label in labels),
+        weights=weighted[0][0] if weighted else None,
+        label_places=tuple(label_places),
+        first_rows=_first_rows(block),
+    )
+    return summary, block
+
+
+def finish(summary: Summary | None, name: str) -> Summary:
+    """Make the checks that need all the rows, and name the data set."""
+    if summary is None:
+        raise no_rows(name)
+    if summary.weights and not summary.weights.extremes.any():
+        raise DataError(f"{summary.weights.name} holds only zeros, so no row of the {name} data has any weight.")
+    return replace(summary, name=name)
+
+
+def no_rows(name: str) -> DataError:
+    return DataError(f"The {name} data has no rows. Check the path, filter or split that made it.")
+
+
+def mixed_counts(counts: Sequence[tuple[int, int]]) -> DataError:
+    first, second = (f"{features} feature(s) and {labels} label(s)" for features, labels in counts[:2])
+    return DataError(f"Some samples have {first}, and others {second}. Give every sample the same tensors.")
+
+
+def _checked_weights(weights: Stored) -> Stored:
+    column, values = with_extremes(weights)
+    if column.kind == "encoded" or column.shape:
+        raise DataError(f"{column.name} must hold one number a row to serve as weights.")
+    if column.extremes[0] < 0:
+        raise DataError(f"{column.name} holds the weight {column.extremes[0]:g}. Weights must be 0 or more.")
+    return replace(column, kind="float"), np.asarray(values, np.float32)
+
+
+def _first_rows(block: Block) -> Block:
+    high = block.keys[:, 0]
+    count = min(_EXAMPLE_ROWS, len(block))
+    candidates = np.flatnonzero(high <= np.partition(high, count - 1)[count - 1])
+    return block.take(candidates[rank_order(block.keys[candidates])[:count]])

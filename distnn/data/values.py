@@ -1,0 +1,92 @@
+"""One column of many rows, in either of its two stores: an array with a row per index, or flat sparse rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distnn.kernels.sparse import SparseRows
+
+Values = np.ndarray | SparseRows
+
+WIDE = 2048  # Narrower rows are always dense.
+SPARSITY = 16  # Wide rows are sparse when at most one value in this many is set.
+
+
+def suits_sparse(width: int, nonzeros: int, rows: int) -> bool:
+    return width >= WIDE and nonzeros * SPARSITY <= width * rows
+
+
+def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Where each of consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def row_of_each(offsets: np.ndarray) -> np.ndarray:
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def take(values: Values, rows: np.ndarray) -> Values:
+    """A copy of the given rows."""
+    if isinstance(values, np.ndarray):
+        return values.take(rows, axis=0)
+    starts = values.offsets[rows]
+    lengths = values.offsets[rows + 1] - starts
+    offsets = offsets_of(lengths)
+    entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return SparseRows(offsets, values.indices[entries], values.values[entries], values.shape[1])
+
+
+def cut(values: Values, start: int, stop: int) -> Values:
+    """A view of consecutive rows."""
+    if isinstance(values, np.ndarray):
+        return values[start:stop]
+    offsets = values.offsets[start : stop + 1]
+    entries = slice(offsets[0], offsets[-1])
+    return SparseRows(offsets - offsets[0], values.indices[entries], values.values[entries], values.shape[1])
+
+
+def concatenate(parts: Sequence[Values]) -> Values:
+    """All the rows, stored as sparse if any of them were."""
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts):
+        return np.concatenate(arrays)
+    sparse = [to_sparse(part) for part in parts]
+    return SparseRows(
+        offsets_of(np.concatenate([np.diff(part.offsets) for part in sparse])),
+        np.concatenate([part.indices for part in sparse]),
+        np.concatenate([part.values for part in sparse]),
+        sparse[0].shape[1],
+    )
+
+
+def to_sparse(values: Values) -> SparseRows:
+    if isinstance(values, SparseRows):
+        return values
+    matrix = flat(values)
+    rows, indices = np.nonzero(matrix)
+    offsets = offsets_of(np.bincount(rows, minlength=len(matrix)))
+    return SparseRows(offsets, indices.astype(np.int32), matrix[rows, indices].astype(np.float32), matrix.shape[1])
+
+
+def to_dense(values: Values, shape: tuple[int, ...]) -> np.ndarray:
+    """The rows as an array, where sparse rows take `shape`."""
+    if isinstance(values, np.ndarray):
+        return values
+    matrix = np.zeros(values.shape, np.float32)
+    matrix[row_of_each(values.offsets), values.indices] = values.values
+    return matrix.reshape(len(matrix), *shape)
+
+
+def size_in_bytes(values: Values) -> int:
+    if isinstance(values, SparseRows):
+        return values.offsets.nbytes + values.indices.nbytes + values.values.nbytes
+    return values.nbytes + (sum(map(len, values)) if values.dtype == object else 0)
