@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from typing import BinaryIO
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import pyarrow
 from pyarrow import fs
@@ -17,6 +18,7 @@ Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"  # A killed writer leaves such a file behind; nothing reads it.
 
 _URI = re.compile(r"file:/|hdfs:/|[A-Za-z][A-Za-z0-9+.-]+://")
+_ROOT_AND_PATH = re.compile(r"([^:]+:(?://[^/]*)?)(.*)", re.DOTALL)
 
 
 def is_uri(location: Location) -> bool:
@@ -33,10 +35,19 @@ def resolve(location: Location) -> tuple[fs.FileSystem, str]:
     if not is_uri(location):
         return fs.LocalFileSystem(), absolute(location)
     uri = re.sub(r"^s3[an]://", "s3://", os.fspath(location))  # Hadoop's names for S3.
+    base, mark, options = uri.partition("?")
+    root, inner = _ROOT_AND_PATH.fullmatch(base).groups()  # type: ignore[union-attr]
     try:
-        return fs.FileSystem.from_uri(quote(uri, safe="%/:?&=@+,;[]"))
+        system, top = _connect(f"{root}/{mark}{options}", os.getpid())
     except pyarrow.ArrowInvalid as error:
         raise ValueError(f"Cannot open '{location}': {error}") from None
+    return system, top.rstrip("/") + unquote(inner).rstrip("/") or "/"
+
+
+@functools.lru_cache(maxsize=16)
+def _connect(root: str, pid: int) -> tuple[fs.FileSystem, str]:
+    """One client per bucket or host, as making one costs round trips. A forked process must make its own."""
+    return fs.FileSystem.from_uri(root)
 
 
 def join(folder: Location, name: str) -> str:

@@ -1,0 +1,98 @@
+"""A model file: safetensors, with a versioned JSON description of the network and a checksum in its metadata."""
+
+import json
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from distnn import storage
+from distnn.interop.describing import describe
+from distnn.interop.rebuilding import rebuild
+from distnn.nn.module import Module
+
+VERSION = 1
+MAX_HEADER_BYTES = 32 << 20
+
+_DESCRIPTION = "distnn.model"
+_CHECKSUM = "distnn.checksum"
+
+
+def save(model: Module, path: storage.Location) -> None:
+    """Writes the network and its weights to a path or URI, atomically. Gradients and optimizer state are left out."""
+    if not isinstance(model, Module):
+        raise TypeError(f"save takes a Module and then a path, but its first argument is a {type(model).__name__}.")
+    objects, arrays = describe(model)
+    content = pack(json.dumps({"version": VERSION, "objects": objects}, separators=(",", ":")), arrays)
+    if (header_bytes := int.from_bytes(content[:8], "little")) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"The model's attributes take {header_bytes:,} bytes to describe, and the limit is {MAX_HEADER_BYTES:,}. "
+            "Keep long lists of numbers as arrays."
+        )
+    with storage.write_atomically(path) as file:
+        file.write(content)
+
+
+def load(path: storage.Location) -> Module:
+    """The model that `save` wrote, in the mode that it was in.
+
+    Your own `Module` classes must be imported or defined first: loading imports nothing and unpickles nothing.
+    """
+    with storage.open_file(path) as file:
+        try:
+            return rebuild(*_unpack(file))
+        except ValueError as error:
+            raise ValueError(f"Cannot load '{path}', as {error}.") from error
+
+
+def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:
+    return safetensors.numpy.save(arrays, {_DESCRIPTION: description, _CHECKSUM: _checksum(description, arrays)})
+
+
+def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    metadata = _metadata(file)
+    if _DESCRIPTION not in metadata:
+        raise ValueError(
+            "distnn.save did not write it, so it describes no network. For plain weights, build the model and call "
+            "model.load_state_dict(safetensors.numpy.load_file(path)); a checkpoint is resumed with checkpoint_dir"
+        )
+    description = _json_object(metadata[_DESCRIPTION])
+    if description.get("version") != VERSION:
+        raise ValueError(
+            f"it has format version {description.get('version')!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
+        )
+    file.seek(0)
+    try:
+        arrays = safetensors.numpy.load(file.read())
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise ValueError(f"it is damaged or truncated ({error})") from None
+    if _checksum(metadata[_DESCRIPTION], arrays) != metadata.get(_CHECKSUM):
+        raise ValueError("it is damaged (its checksum does not match)")
+    return description.get("objects"), arrays
+
+
+def _metadata(file: Any) -> dict[str, Any]:
+    """Reads the header alone, so that a large file of another kind is refused at once."""
+    start = file.read(9)
+    header_bytes = int.from_bytes(start[:8], "little")
+    if start[8:] != b"{" or not 0 < header_bytes <= MAX_HEADER_BYTES:
+        raise ValueError(f"it is not a model file, which is safetensors: it starts with {start!r}")
+    metadata = _json_object(b"{" + file.read(header_bytes - 1)).get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def _json_object(text: Any) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise ValueError("it is damaged or truncated (its header is not valid JSON)") from None
+
+
+def _checksum(description: str, arrays: dict[str, np.ndarray]) -> str:
+    digest = xxhash.xxh3_128(description.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,53 @@
+"""Between a server's requests and replies, which are lists indexed `[sample][slot]`, and a model's batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distnn.autodiff.field import as_field
+
+
+def tensor_to_jtensor(tensor: Any) -> np.ndarray:
+    """A field's or an array's values as an ndarray of the same shape and memory. Other floats become float32."""
+    return as_field(tensor).forward
+
+
+def tensors_to_batch(tensors: Sequence[Any]) -> np.ndarray:
+    """Copies of tensors of one shape, stacked on a new first axis."""
+    arrays = [tensor_to_jtensor(tensor) for tensor in tensors]
+    if not arrays:
+        raise ValueError("A batch needs at least one tensor, but there are none.")
+    for index, array in enumerate(arrays):
+        if array.shape != arrays[0].shape:
+            raise ValueError(f"Sample {index} has shape {array.shape}, but sample 0 has {arrays[0].shape}.")
+    return tensor_to_jtensor(np.stack(arrays))
+
+
+def activities_to_batch(inputs: Sequence[Sequence[Any]], batch_size: int) -> np.ndarray | list[np.ndarray]:
+    """`inputs[sample][slot]` as one stacked array, or as a list of one per slot when there are several."""
+    if len(inputs) != batch_size:
+        raise ValueError(f"batch_size is {batch_size}, but there are {len(inputs)} samples.")
+    for index, sample in enumerate(inputs):
+        if not isinstance(sample, Sequence):
+            raise TypeError(f"Each sample is a list of tensors, but sample {index} is a {type(sample).__name__}.")
+        if len(sample) != len(inputs[0]):
+            raise ValueError(f"Sample {index} has {len(sample)} tensors, but sample 0 has {len(inputs[0])}.")
+    table = [tensors_to_batch(slot) for slot in zip(*inputs)]
+    if not table:
+        raise ValueError("A batch needs at least one tensor, but there are none.")
+    return table[0] if len(table) == 1 else table
+
+
+def batch_tensor_to_lists(t: Any, batch_size: int) -> list[list[np.ndarray]]:
+    """For each sample, a list that holds a copy of its row of `t`."""
+    return batch_table_to_lists([t], batch_size)
+
+
+def batch_table_to_lists(table: Sequence[Any], batch_size: int) -> list[list[np.ndarray]]:
+    """Entry `[i][j]` is a copy of row i of tensor j, so that no reply holds another's values."""
+    arrays = [tensor_to_jtensor(tensor) for tensor in table]
+    for index, array in enumerate(arrays):
+        if array.shape[:1] != (batch_size,):
+            raise ValueError(f"batch_size is {batch_size}, but tensor {index} has shape {array.shape}.")
+    return [[array[row, ...].copy() for array in arrays] for row in range(batch_size)]

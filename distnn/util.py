@@ -1,0 +1,40 @@
+"""BigDL's Util: the functions by which a model travels as a skeleton and one set of shared weights."""
+
+from typing import TYPE_CHECKING, Any
+
+from distnn.interop.pickles import deserialize
+from distnn.kernels.selection import kth_largest, swap
+from distnn.nn.flat import (
+    clear_tensor,
+    clone_parameters,
+    get_and_clear_consts,
+    get_and_clear_weight_bias,
+    init_grad_weight_bias,
+    put_consts,
+    put_weight_bias,
+)
+
+if TYPE_CHECKING:
+    from distnn.spark.extra_parameters import set_extra_parameters_from_model_rdd
+
+__all__ = [
+    "clear_tensor",
+    "clone_parameters",
+    "deserialize",
+    "get_and_clear_consts",
+    "get_and_clear_weight_bias",
+    "init_grad_weight_bias",
+    "kth_largest",
+    "put_consts",
+    "put_weight_bias",
+    "set_extra_parameters_from_model_rdd",
+    "swap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "set_extra_parameters_from_model_rdd":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from distnn.spark import extra_parameters  # On first use, as it imports pyspark.
+
+    return extra_parameters.set_extra_parameters_from_model_rdd
