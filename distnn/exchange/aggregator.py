@@ -1,0 +1,189 @@
+"""The driver's end of the "driver" sum. `driver.py` describes what is sent."""
+
+from __future__ import annotations
+
+import math
+import selectors
+from collections.abc import Sequence
+from time import monotonic
+
+import numpy as np
+
+from distnn.exchange.channel import Channel
+from distnn.exchange.driver import REPLY_FIELDS, REQUEST_FIELDS
+from distnn.exchange.dropping import DropRule
+from distnn.exchange.errors import ChannelError
+from distnn.exchange.memory import SharedRows, borrow
+from distnn.exchange.sums import SumSpec
+from distnn.exchange.transfer import silence, transfer
+from distnn.exchange.tree import CHUNK, Adder, Stream, subtrees
+
+MAX_LAG_STEPS = 64
+MAX_LAG_BYTES = 256 << 20
+_RECHECK_S = 0.1  # A selector forgets a closed socket without a word.
+
+
+class _Task:
+    """What the driver knows of one task."""
+
+    def __init__(self, index: int, channel: Channel, spec: SumSpec) -> None:
+        self.index = index
+        self.channel = channel
+        self.hosted = channel.receive().message["hosted"]
+        self.firsts = [subtree.start for subtree in subtrees(self.hosted, spec.replicas)]
+        self.request = np.zeros(REQUEST_FIELDS + len(self.firsts) * spec.tally_size)
+        self.tallies = self.request[REQUEST_FIELDS:].reshape(len(self.firsts), spec.tally_size)
+        self.step = -1  # Of its latest request.
+        self.terms: Sequence[np.ndarray | Stream]
+        if channel.local:
+            self.terms = list(borrow(channel, len(self.firsts), spec.size, spec.wire_dtype))
+        else:
+            self.terms = [self._read_halves if spec.compression else self._read] * len(self.firsts)
+
+    def _read(self, spare: np.ndarray) -> np.ndarray:
+        self.channel.read(spare)
+        return spare
+
+    def _read_halves(self, spare: np.ndarray) -> np.ndarray:
+        return self._read(np.empty(len(spare), np.uint16))
+
+
+class _Round:
+    """The tree over some of the tasks."""
+
+    def __init__(self, tasks: Sequence[_Task]) -> None:
+        nodes = (node for task in tasks for node in zip(task.firsts, task.terms, task.tallies))
+        firsts, self._terms, self._tallies = zip(*sorted(nodes, key=lambda node: node[0]))
+        self._adder, self._tally_adder = Adder(firsts), Adder(firsts, np.float64)
+
+    def add(self, total: np.ndarray, tally: np.ndarray) -> None:
+        self._adder.add(self._terms, total)
+        self._tally_adder.add(self._tallies, tally)
+
+
+class Aggregator:
+    """Adds what the tasks' DriverSums send, on the thread that calls `run`. It takes over `channels`, one per task.
+
+    It holds the total and a chunk for each level of the tree, however many replicas there are. With `drop` it goes on
+    without late tasks, and keeps a bounded number of totals with which they catch up.
+    """
+
+    def __init__(self, spec: SumSpec, channels: Sequence[Channel], drop: DropRule | None = None) -> None:
+        self._spec = spec
+        self._channels = list(channels)
+        self._drop = drop
+        self._kept = min(max(MAX_LAG_BYTES // max(4 * spec.size, 1), 2), MAX_LAG_STEPS) if drop else 1
+        self._step = 0
+        self._closed = False
+        self._departures: list[ChannelError] = []
+        for index, channel in enumerate(channels):
+            channel.name = f"task {index} ({channel.name})"
+            channel.timeout_s = spec.timeout_s
+
+    def run(self) -> None:
+        """Serve until every task has left, or until `close`. It waits without limit while no task is in a step.
+
+        Raises ChannelError, naming the task, if one leaves or stays silent for `timeout_s` while another goes on.
+        """
+        try:
+            with selectors.DefaultSelector() as selector:
+                self._serve(selector)
+        except (OSError, ValueError):  # A selector raises either for a closed socket.
+            if not self._closed:
+                raise
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """End the sum for everyone. Any thread may call it."""
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def _serve(self, selector: selectors.BaseSelector) -> None:
+        spec = self._spec
+        tasks = [_Task(index, channel, spec) for index, channel in enumerate(self._channels)]
+        spec.check_cover(task.hosted for task in tasks)
+        with SharedRows(self._kept, spec.size, spec.wire_dtype, any(c.local for c in self._channels)) as totals:
+            for task in tasks:
+                task.channel.send({"kept": self._kept})
+                if task.channel.local:
+                    totals.lend(task.channel)
+                selector.register(task.channel.fd, selectors.EVENT_READ, task)
+        kept = list(zip(np.zeros((self._kept, REPLY_FIELDS + spec.tally_size)), totals.array))
+        everyone = _Round(tasks)
+        while arrived := self._gather(selector, tasks, kept):
+            reply, total = kept[self._step % self._kept]
+            late = [task for task in tasks if task.step < self._step]
+            (_Round(arrived) if late else everyone).add(total, reply[REPLY_FIELDS:])
+            last_s, last = max((task.request.item(1), task.index) for task in arrived)
+            if late and self._drop:
+                last_s, last = last_s + self._drop.limit_s, late[0].index
+            reply[:REPLY_FIELDS] = last, last_s, sum(len(task.hosted) for task in late), False
+            self._answer(arrived, reply, total)
+            for task in arrived:
+                if not task.channel.local:
+                    selector.register(task.channel.fd, selectors.EVENT_READ, task)
+            self._step += 1
+
+    def _gather(self, selector: selectors.BaseSelector, tasks: list[_Task], kept: list[tuple]) -> list[_Task]:
+        """The tasks that are in time for this step, or none when all have left."""
+        spec, drop = self._spec, self._drop
+        arrived: list[_Task] = []
+        delays_s: list[float] = []  # One for each replica.
+        quorum = drop.quorum(spec.replicas) if drop else spec.replicas
+        give_up_at = quorum_at = math.inf
+        while len(arrived) < len(tasks):
+            if self._closed or len(self._departures) == len(tasks):
+                return []
+            if arrived and self._departures:
+                raise self._departures[0]
+            now = monotonic()
+            go_on_at = quorum_at + drop.limit_s if drop else math.inf
+            if now >= go_on_at and any(task.step <= self._step - self._kept for task in tasks):
+                go_on_at = math.inf  # This total would replace one that a late task still needs.
+            ready = selector.select(min(max(go_on_at - now, 0), _RECHECK_S))
+            now = monotonic()
+            for key, _ in ready:
+                if self._take_request(selector, key.data, kept):
+                    arrived.append(key.data)
+                    delays_s += [max(now - quorum_at, 0.0)] * len(key.data.hosted)
+                    give_up_at = now + spec.timeout_s
+                    quorum_at = min(quorum_at, now) if len(delays_s) >= quorum else math.inf
+            if not ready and now >= go_on_at:
+                break
+            if not ready and now >= give_up_at:
+                raise silence((task.channel for task in tasks if task.step < self._step), spec.timeout_s)
+        if drop:
+            drop.observe(delays_s, spec.replicas - len(delays_s))
+        return arrived
+
+    def _take_request(self, selector: selectors.BaseSelector, task: _Task, kept: list[tuple]) -> bool:
+        """Whether it is for this step. One for an earlier step is answered at once."""
+        channel = task.channel
+        try:
+            channel.read(task.request)
+        except ChannelError as error:  # Between steps, this is also how a task finishes.
+            selector.unregister(channel.fd)
+            self._departures.append(error)
+            return False
+        task.step += 1
+        step, _, has_gradients = task.request[:REQUEST_FIELDS].tolist()
+        if step != task.step or step > self._step:
+            raise ChannelError(f"{channel.name} is at step {step:g}, but should be at step {task.step}.")
+        if step == self._step:
+            if not channel.local:
+                selector.unregister(channel.fd)  # Its gradients stay unread until all have come.
+            return True
+        if has_gradients and not channel.local:
+            waste = np.empty(CHUNK, self._spec.wire_dtype)
+            left = len(task.firsts) * self._spec.size
+            channel.read(*(waste[: left - at] for at in range(0, left, CHUNK)))
+        reply, total = kept[task.step % self._kept]
+        reply[REPLY_FIELDS - 1] = task.step + 1 < self._step
+        self._answer([task], reply, total)
+        return False
+
+    def _answer(self, tasks: list[_Task], reply: np.ndarray, total: np.ndarray) -> None:
+        answers = {task.channel: (reply,) if task.channel.local else (reply, total) for task in tasks}
+        transfer(answers, {}, self._spec.timeout_s)

@@ -1,0 +1,157 @@
+"""The "peer" sum: each task adds one slice of the gradient and passes it to the others.
+
+A step has two rounds. First a task sends each peer a float64 header (the step, its working time and its subtrees'
+tallies) and that peer's slice of its subtrees. Then it sends each the slice that it added. Within a host the slices
+lie in shared memory, and only a header or a byte is sent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from distnn.exchange.bfloat16 import expand
+from distnn.exchange.channel import Channel
+from distnn.exchange.credentials import Credentials
+from distnn.exchange.errors import ChannelError
+from distnn.exchange.handshake import Address
+from distnn.exchange.memory import SharedRows, borrow
+from distnn.exchange.mesh import Mesh
+from distnn.exchange.sums import Sum, SumSpec
+from distnn.exchange.transfer import transfer
+from distnn.exchange.tree import Adder, subtrees
+
+ONE_ROUND_ELEMENTS = 1 << 17  # Up to this much from all its peers, a task adds everything sooner than it waits twice.
+_SPIN_S = 3e-4
+_HEADER_FIELDS = 2
+
+
+class _Peer(NamedTuple):
+    channel: Channel
+    owned: slice
+    header: np.ndarray
+    inboxes: list[list[np.ndarray]]  # For even and odd steps: our slice of each of its subtrees.
+    added: np.ndarray | None  # Its slice of the total, if it lies in shared memory.
+
+
+def has_one_round(size: int, tasks: int) -> bool:
+    return size * (tasks - 1) <= ONE_ROUND_ELEMENTS
+
+
+class PeerSum(Sum):
+    """Listens on `host` at `address` until `join` has connected all the tasks."""
+
+    def __init__(
+        self, spec: SumSpec, hosted: Sequence[int], credentials: Credentials, host: str, shared_memory: bool = True
+    ) -> None:
+        super().__init__(spec, hosted)
+        self._mesh = Mesh(credentials, host, spec.timeout_s, shared_memory)
+        self.address = self._mesh.address
+        self._step = 0
+        self._expanded = np.empty(spec.size, np.float32)
+
+    def join(self, task: int, tasks: int, root: Address) -> None:
+        """Every task calls this once, with its own index and the `address` of task 0."""
+        try:
+            hosted = self._mesh.join(task, tasks, Address(*root), self.hosted)
+            self.spec.check_cover(hosted)
+            self._lay_out(task, [[tree.start for tree in subtrees(ids, self.spec.replicas)] for ids in hosted])
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._mesh.close()
+
+    def _lay_out(self, task: int, firsts: list[list[int]]) -> None:
+        spec, tasks = self.spec, len(firsts)
+        self._one_round = has_one_round(spec.size, tasks)
+        bounds = [spec.size * index // tasks for index in range(tasks + 1)]
+        owned = [slice(0, spec.size) if self._one_round else slice(*bounds[i : i + 2]) for i in range(tasks)]
+        self._headers = [np.zeros(_HEADER_FIELDS + len(nodes) * spec.tally_size) for nodes in firsts]
+        tallies = [h[_HEADER_FIELDS:].reshape(len(nodes), spec.tally_size) for h, nodes in zip(self._headers, firsts)]
+        self._header, self._own_tallies, self._owned = self._headers[task], list(tallies[task]), owned[task]
+
+        channels = sorted(self._mesh.channels.items())  # In one order for all, so that the lending cannot deadlock.
+        any_local = any(channel.local for _, channel in channels)
+        with SharedRows(2 * len(firsts[task]) + 1, spec.size, spec.wire_dtype, any_local) as memory:
+            self._outboxes, self._total = self._split(memory.array)
+            peers = {
+                i: self._meet(channel, memory, len(firsts[i]), owned[i], self._headers[i]) for i, channel in channels
+            }
+        self._peers = list(peers.values())
+        lent = [peer.owned for peer in self._peers if peer.channel.local]
+        self._lent = lent[:1] if self._one_round else lent
+
+        nodes = sorted((first, i, row) for i in range(tasks) for row, first in enumerate(firsts[i]))
+        self._adder, self._tally_adder = (
+            Adder([node[0] for node in nodes], dtype) for dtype in (np.float32, np.float64)
+        )
+        self._tallies = [tallies[i][row] for _, i, row in nodes]
+        self._own_places = [place for place, (_, i, _) in enumerate(nodes) if i == task]
+        self._terms = [  # Our own are put in at each step.
+            [peers[i].inboxes[parity][row] if i != task else self._total for _, i, row in nodes] for parity in (0, 1)
+        ]
+
+    def _split(self, rows: np.ndarray) -> tuple[list[list[np.ndarray]], np.ndarray]:
+        """A task's memory as its subtrees for even and odd steps, and its total."""
+        # With one round, a task may write the next step's gradient while a peer still reads this one's.
+        even, odd = list(rows[:-1:2]), list(rows[1:-1:2])
+        return [even, odd if self._one_round else even], rows[-1]
+
+    def _meet(self, channel: Channel, memory: SharedRows, nodes: int, owned: slice, header: np.ndarray) -> _Peer:
+        spec = self.spec
+        if not channel.local:
+            inbox = list(np.empty((nodes, self._owned.stop - self._owned.start), spec.wire_dtype))
+            return _Peer(channel, owned, header, [inbox, inbox], None)
+        memory.lend(channel)
+        outboxes, total = self._split(borrow(channel, 2 * nodes + 1, spec.size, spec.wire_dtype))
+        return _Peer(channel, owned, header, [[row[self._owned] for row in rows] for rows in outboxes], total[owned])
+
+    def _exchange(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], busy_s: float) -> tuple:
+        parity = self._step % 2
+        self._header[0], self._header[1] = self._step, busy_s
+        self._add_tallies(tallies, self._own_tallies)
+        sums = self._add_subtrees(gradients, self._outboxes[parity])
+        terms = self._terms[parity]
+        for place, subtree_sum in zip(self._own_places, sums):
+            terms[place] = subtree_sum[self._owned]
+        try:
+            self._scatter(sums, parity)
+            self._adder.add(terms, self._total[self._owned])
+            if not self._one_round:
+                self._gather()
+        except ChannelError:
+            self.close()
+            raise
+        self._step += 1
+        tally = self._tally_adder.add(self._tallies, np.empty(self.spec.tally_size))
+        times_s = [header.item(1) for header in self._headers]
+        last_s = max(times_s)
+        gradient = expand(self._total, self._expanded) if self.spec.compression else self._total
+        return gradient, tally, times_s.index(last_s), last_s, 0
+
+    def _scatter(self, sums: list[np.ndarray], parity: int) -> None:
+        for subtree_sum, row in zip(sums, self._outboxes[parity]):
+            if subtree_sum is not row:
+                for part in self._lent:
+                    row[part] = subtree_sum[part]
+        sends, receives = {}, {}
+        for channel, owned, header, inboxes, _ in self._peers:
+            sends[channel] = [self._header] if channel.local else [self._header, *(s[owned] for s in sums)]
+            receives[channel] = [header] if channel.local else [header, *inboxes[parity]]
+        transfer(sends, receives, self.spec.timeout_s, _SPIN_S)
+        for peer in self._peers:
+            if peer.header.item(0) != self._step:
+                raise ChannelError(f"{peer.channel.name} is at step {peer.header[0]:g}, not at step {self._step}.")
+
+    def _gather(self) -> None:
+        total, signal = self._total, bytearray(1)
+        sends = {p.channel: [signal if p.channel.local else total[self._owned]] for p in self._peers}
+        receives = {p.channel: [signal if p.channel.local else total[p.owned]] for p in self._peers}
+        transfer(sends, receives, self.spec.timeout_s, _SPIN_S)
+        for peer in self._peers:
+            if peer.added is not None:
+                total[peer.owned] = peer.added
