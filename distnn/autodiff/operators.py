@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import distnn.autodiff
 
 
@@ -13,6 +15,15 @@ def _op(name: str) -> Callable[..., Any]:
 
 def _reflected(name: str) -> Callable[..., Any]:
     return lambda field, left: getattr(distnn.autodiff, name)(left, field)
+
+
+def _test(function: np.ufunc) -> Callable[..., Any]:
+    # Booleans have no derivative, so the result is a constant.
+    return lambda field, *others: distnn.autodiff.constant(function(field.forward, *map(_plain, others)))
+
+
+def _plain(value: Any) -> Any:
+    return value.forward if isinstance(value, distnn.autodiff.DifferentiableField) else value
 
 
 class Operators:
@@ -30,7 +41,34 @@ class Operators:
     __getitem__ = _op("index")
 
     exp, log, sqrt, clamp = _op("exp"), _op("log"), _op("sqrt"), _op("clamp")
-    sum, mean = _op("sum"), _op("mean")
+    tanh, sigmoid, relu = _op("tanh"), _op("sigmoid"), _op("relu")
+    softmax, log_softmax = _op("softmax"), _op("log_softmax")
+    sum, mean, var = _op("sum"), _op("mean"), _op("var")
+    amax, amin, logsumexp = _op("amax"), _op("amin"), _op("logsumexp")
     reshape = view = _op("reshape")
     flatten, transpose, permute = _op("flatten"), _op("transpose"), _op("permute")
     squeeze, unsqueeze = _op("squeeze"), _op("unsqueeze")
+    unflatten, gather = _op("unflatten"), _op("gather")
+
+    __lt__, __le__, __gt__, __ge__ = _test(np.less), _test(np.less_equal), _test(np.greater), _test(np.greater_equal)
+    __and__, __or__, __invert__ = _test(np.bitwise_and), _test(np.bitwise_or), _test(np.invert)
+    eq, ne = _test(np.equal), _test(np.not_equal)
+
+    # `ids == 0` compares elements. Between two fields `==` is identity, so that they can be found in lists: use `eq`.
+    def __eq__(self, other: object) -> Any:
+        return self.eq(other) if isinstance(other, (int, float, np.number, np.ndarray)) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.ne(other) if isinstance(other, (int, float, np.number, np.ndarray)) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    def __bool__(self: Any) -> bool:
+        return bool(self.forward)
+
+    @property
+    def T(self: Any) -> Any:
+        return self.permute(tuple(reversed(range(self.ndim))))
+
+    def size(self: Any, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]

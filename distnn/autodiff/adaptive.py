@@ -1,0 +1,72 @@
+"""Pooling to a given output size. Window i of n covers floor(i * size / n) up to ceil((i + 1) * size / n)."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from distnn.autodiff.arithmetic import Operand, matmul
+from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
+from distnn.autodiff.indexing import gather
+from distnn.kernels.memory import Array
+
+OutputSize: TypeAlias = int | Sequence[int | None]
+
+
+def adaptive_avg_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+    x = as_field(x)
+    (count,) = _counts(x, output_size, 1)
+    return matmul(x, _averages(x.shape[-1], count).T)
+
+
+def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+    x = as_field(x)
+    rows, columns = _counts(x, output_size, 2)
+    if rows == columns == 1:
+        return x.mean((-2, -1), keepdim=True)
+    return matmul(_averages(x.shape[-2], rows), matmul(x, _averages(x.shape[-1], columns).T))
+
+
+def adaptive_max_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+    x = as_field(x)
+    return _maxima(x, *_counts(x, output_size, 1))
+
+
+def adaptive_max_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+    x = as_field(x)
+    rows, columns = _counts(x, output_size, 2)
+    # Along rows first, so that a tie goes to the first element in reading order, as in PyTorch.
+    return _maxima(_maxima(x, columns).transpose(-1, -2), rows).transpose(-1, -2)
+
+
+def output_sizes(output_size: OutputSize, axes: int) -> tuple[int | None, ...]:
+    """One size for each pooled axis. None keeps the input's."""
+    sizes = tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * axes
+    if len(sizes) != axes or not all(
+        size is None or (isinstance(size, int | np.integer) and size > 0) for size in sizes
+    ):
+        raise ValueError(f"output_size must be a whole number above 0, or {axes} of them, but got {output_size!r}.")
+    return sizes
+
+
+def _counts(x: DifferentiableField, output_size: OutputSize, axes: int) -> list[int]:
+    if x.ndim - axes not in (1, 2) or 0 in x.shape[-axes:]:
+        raise ShapeError(f"Expected an input of shape (N, C, {'L' if axes == 1 else 'H, W'}), but got {x.shape}.")
+    return [count or size for count, size in zip(output_sizes(output_size, axes), x.shape[-axes:])]
+
+
+def _windows(size: int, count: int) -> tuple[Array, Array]:
+    """The starts and stops, as columns."""
+    edges = np.arange(count + 1)[:, None] * size
+    return edges[:-1] // count, -(-edges[1:] // count)
+
+
+def _averages(size: int, count: int) -> Array:
+    starts, stops = _windows(size, count)
+    return ((starts <= np.arange(size)) & (np.arange(size) < stops)) / (stops - starts)
+
+
+def _maxima(x: DifferentiableField, count: int) -> DifferentiableField:
+    starts, stops = _windows(x.shape[-1], count)
+    members = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)  # a short window repeats its last
+    return gather(x, -1, starts[:, 0] + x.forward[..., members].argmax(-1))

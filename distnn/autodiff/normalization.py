@@ -1,0 +1,60 @@
+"""Normalisation within each row, which needs no running statistics."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distnn.autodiff.arithmetic import Operand, compute, times
+from distnn.autodiff.elementwise import floats_of
+from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
+from distnn.autodiff.shaping import reshape, unflatten
+from distnn.kernels.memory import Array
+
+
+def layer_norm(
+    x: Operand,
+    normalized_shape: Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> DifferentiableField:
+    """Standardises over the last axes, which have `normalized_shape`, as `weight` and `bias` do."""
+    x, shape = as_field(x), tuple(normalized_shape)
+    if x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"Expected an input whose shape ends in {shape}, but got {x.shape}.")
+    y = _standardize(x, x.ndim - len(shape), eps)
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
+
+
+def group_norm(
+    x: Operand, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+) -> DifferentiableField:
+    """Standardises each group of channels of an (N, C, ...) input. `weight` and `bias` have the shape (C,)."""
+    x = as_field(x)
+    if x.ndim < 2 or x.shape[1] % num_groups:
+        raise ShapeError(f"Expected an input (N, C, ...) with C a multiple of {num_groups}, but got {x.shape}.")
+    per_channel = (x.shape[1],) + (1,) * (x.ndim - 2)
+    y = reshape(_standardize(unflatten(x, 1, (num_groups, x.shape[1] // num_groups)), 2, eps), x.shape)
+    y = y if weight is None else y * reshape(weight, per_channel)
+    return y if bias is None else y + reshape(bias, per_channel)
+
+
+def _standardize(x: DifferentiableField, first_axis: int, eps: float) -> DifferentiableField:
+    a, axes = floats_of(x), tuple(range(first_axis, x.ndim))
+
+    def mean(array: Array) -> Array:
+        return array.mean(axes, keepdims=True)
+
+    y = compute(np.subtract, a, mean(a))
+    scale = 1 / np.sqrt(mean(times(y, y)) + float(eps))
+    y *= scale
+
+    def chain(change: Array) -> Array:  # the Jacobian is symmetric
+        result = times(y, -mean(times(y, change)))
+        result += change
+        result -= mean(change)
+        result *= scale
+        return result
+
+    return DifferentiableField(y, input=GradientPort(x, chain, chain))

@@ -1,0 +1,109 @@
+"""Layers and losses as functions, with PyTorch's names and arguments."""
+
+from numpy.typing import ArrayLike
+
+from distnn.autodiff.activations import elu, gelu, leaky_relu, log_softmax, sigmoid, silu, softmax, softplus, tanh
+from distnn.autodiff.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d
+from distnn.autodiff.arithmetic import Operand
+from distnn.autodiff.dense import relu
+from distnn.autodiff.field import DifferentiableField
+from distnn.autodiff.indexing import embedding
+from distnn.autodiff.normalization import group_norm, layer_norm
+from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
+from distnn.nn.dropout import dropout, dropout2d
+from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dropout",
+    "dropout2d",
+    "elu",
+    "embedding",
+    "gelu",
+    "group_norm",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
+    "log_softmax",
+    "mse_loss",
+    "nll_loss",
+    "poisson_nll_loss",
+    "relu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "tanh",
+]
+
+
+def cross_entropy(
+    input: Operand,
+    target: Operand,
+    weight: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> DifferentiableField:
+    loss = CrossEntropyLoss(weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
+    return loss(input, target)
+
+
+def nll_loss(
+    input: Operand,
+    target: Operand,
+    weight: ArrayLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> DifferentiableField:
+    return NLLLoss(weight, ignore_index=ignore_index, reduction=reduction)(input, target)
+
+
+def mse_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> DifferentiableField:
+    return MSELoss(reduction)(input, target)
+
+
+def l1_loss(input: Operand, target: Operand, *, reduction: str = "mean") -> DifferentiableField:
+    return L1Loss(reduction)(input, target)
+
+
+def huber_loss(input: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> DifferentiableField:
+    return HuberLoss(reduction, delta)(input, target)
+
+
+def binary_cross_entropy_with_logits(
+    input: Operand,
+    target: Operand,
+    weight: ArrayLike | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: ArrayLike | None = None,
+) -> DifferentiableField:
+    return BCEWithLogitsLoss(weight, reduction=reduction, pos_weight=pos_weight)(input, target)
+
+
+def kl_div(
+    input: Operand, target: Operand, *, reduction: str = "mean", log_target: bool = False
+) -> DifferentiableField:
+    return KLDivLoss(reduction, log_target)(input, target)
+
+
+def poisson_nll_loss(
+    input: Operand,
+    target: Operand,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> DifferentiableField:
+    return PoissonNLLLoss(log_input, full, eps=eps, reduction=reduction)(input, target)

@@ -1,0 +1,39 @@
+"""Measures of a model over all rows, each equal to scikit-learn's however the rows are split."""
+
+import re
+from collections.abc import Iterable
+
+from distnn.train.metrics.classes import AUC, F1, Accuracy, AveragePrecision, TopKAccuracy
+from distnn.train.metrics.metric import Metric
+from distnn.train.metrics.values import MAE, R2, RMSE
+
+__all__ = ["AUC", "F1", "MAE", "R2", "RMSE", "Accuracy", "AveragePrecision", "Metric", "TopKAccuracy"]
+
+_FOR_CLASSES = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1)}
+_FOR_VALUES = {kind.name: kind for kind in (MAE, RMSE, R2)}
+
+
+def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss: object = None) -> list[Metric]:
+    """Metrics from names or objects. Those given by name skip the labels that `loss` ignores."""
+    given = [metrics] if isinstance(metrics, (str, Metric)) else metrics or []
+    resolved = [m if isinstance(m, Metric) else _named(m, getattr(loss, "ignore_index", -100)) for m in given]
+    names = ["loss"]
+    for metric in resolved:
+        if not hasattr(metric, "name"):
+            raise TypeError(f"{type(metric).__name__} needs a `name`, under which its value is recorded.")
+        if metric.name in names:
+            raise ValueError(f"The name {metric.name!r} would be recorded twice. Drop one, or give it another name=.")
+        names.append(metric.name)
+    return resolved
+
+
+def _named(name: object, ignore_index: int) -> Metric:
+    if not isinstance(name, str):
+        raise TypeError(f"A metric is a name such as 'accuracy', or a Metric object, but got {name!r}.")
+    if name in _FOR_CLASSES:
+        return _FOR_CLASSES[name](ignore_index=ignore_index)
+    if name in _FOR_VALUES:
+        return _FOR_VALUES[name]()
+    if top := re.fullmatch(r"top_?(\d+)(_accuracy)?", name):
+        return TopKAccuracy(int(top[1]), ignore_index=ignore_index, name=name)
+    raise ValueError(f"Unknown metric {name!r}. The names are {[*_FOR_CLASSES, 'top_5_accuracy', *_FOR_VALUES]}.")
