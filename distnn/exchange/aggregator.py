@@ -133,18 +133,18 @@ class Aggregator:
         delays_s: list[float] = []  # One for each replica.
         quorum = drop.quorum(spec.replicas) if drop else spec.replicas
         give_up_at = quorum_at = math.inf
+        # This step's total will replace one that these may still be reading.
+        laggards = {task for task in tasks if task.step <= self._step - self._kept}
         while len(arrived) < len(tasks):
             if self._closed or len(self._departures) == len(tasks):
                 return []
             if arrived and self._departures:
                 raise self._departures[0]
-            now = monotonic()
-            go_on_at = quorum_at + drop.limit_s if drop else math.inf
-            if now >= go_on_at and any(task.step <= self._step - self._kept for task in tasks):
-                go_on_at = math.inf  # This total would replace one that a late task still needs.
-            ready = selector.select(min(max(go_on_at - now, 0), _RECHECK_S))
+            go_on_at = quorum_at + drop.limit_s if drop and not laggards else math.inf
+            ready = selector.select(min(max(go_on_at - monotonic(), 0), _RECHECK_S))
             now = monotonic()
             for key, _ in ready:
+                laggards.discard(key.data)
                 if self._take_request(selector, key.data, kept):
                     arrived.append(key.data)
                     delays_s += [max(now - quorum_at, 0.0)] * len(key.data.hosted)
@@ -176,7 +176,7 @@ class Aggregator:
                 selector.unregister(channel.fd)  # Its gradients stay unread until all have come.
             return True
         if has_gradients and not channel.local:
-            waste = np.empty(CHUNK, self._spec.wire_dtype)
+            waste: np.ndarray = np.empty(CHUNK, self._spec.wire_dtype)
             left = len(task.firsts) * self._spec.size
             channel.read(*(waste[: left - at] for at in range(0, left, CHUNK)))
         reply, total = kept[task.step % self._kept]

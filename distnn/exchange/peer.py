@@ -104,7 +104,7 @@ class PeerSum(Sum):
     def _meet(self, channel: Channel, memory: SharedRows, nodes: int, owned: slice, header: np.ndarray) -> _Peer:
         spec = self.spec
         if not channel.local:
-            inbox = list(np.empty((nodes, self._owned.stop - self._owned.start), spec.wire_dtype))
+            inbox: list[np.ndarray] = list(np.empty((nodes, self._owned.stop - self._owned.start), spec.wire_dtype))
             return _Peer(channel, owned, header, [inbox, inbox], None)
         memory.lend(channel)
         outboxes, total = self._split(borrow(channel, 2 * nodes + 1, spec.size, spec.wire_dtype))

@@ -141,7 +141,7 @@ class LocalSum(Sum):
 
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec, range(spec.replicas))
-        self._rows = [np.empty(spec.size, spec.wire_dtype)]
+        self._rows: list[np.ndarray] = [np.empty(spec.size, spec.wire_dtype)]
         self._expanded = np.empty(spec.size, np.float32)
 
     def _exchange(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], busy_s: float) -> tuple:

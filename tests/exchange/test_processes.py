@@ -1,0 +1,60 @@
+"""What only separate processes can show."""
+
+import gc
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from distnn.exchange import ChannelError, Credentials, Listener, PeerSum, SumSpec
+from tests.exchange.helpers import HOST, draw, hand_in, tree_sum
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory is used on Linux only")
+
+PEER = """
+import pickle, sys
+from distnn.exchange import PeerSum
+spec, credentials, root, (gradients, tallies) = pickle.load(sys.stdin.buffer)
+task_sum = PeerSum(spec, [1], credentials, root.host)
+task_sum.join(1, 2, root)
+task_sum.add(gradients[1:], tallies[1:])
+sys.stdin.read()
+"""
+
+
+def shared_mappings():
+    return Path("/proc/self/maps").read_text().count("memfd:distnn")
+
+
+def test_a_killed_peer_is_named_and_leaves_no_shared_memory():
+    spec, credentials = SumSpec(2, 300_000, 1), Credentials.create()
+    gc.collect()
+    files, mappings = os.listdir("/dev/shm"), shared_mappings()
+    with (
+        subprocess.Popen([sys.executable, "-c", PEER], stdin=subprocess.PIPE) as peer,
+        PeerSum(spec, [0], credentials, HOST) as task_sum,
+    ):
+        pickle.dump((spec, credentials, task_sum.address, draw(spec, 0)), peer.stdin)
+        peer.stdin.flush()
+        task_sum.join(0, 2, task_sum.address)
+        assert hand_in(task_sum, *draw(spec, 0)).gradient.tobytes() == tree_sum(list(draw(spec, 0)[0])).tobytes()
+        assert shared_mappings() == mappings + 2
+        peer.kill()
+        with pytest.raises(ChannelError, match="task 1"):
+            hand_in(task_sum, *draw(spec, 1))
+    del task_sum
+    gc.collect()
+    assert shared_mappings() == mappings and os.listdir("/dev/shm") == files
+
+
+def test_another_network_namespace_counts_as_another_host():
+    if subprocess.run(["sh", "-c", "unshare --net true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    program = "import socket, sys; sys.exit(socket.socket(socket.AF_UNIX).connect_ex('\\0' + sys.argv[1]))"
+    with Listener(Credentials.create(), HOST) as listener:
+        command = [sys.executable, "-c", program, listener.address.local_name]
+        assert subprocess.run(command).returncode == 0
+        assert subprocess.run(["unshare", "--net", *command]).returncode != 0
