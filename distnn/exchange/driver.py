@@ -13,12 +13,12 @@ from time import perf_counter
 
 import numpy as np
 
-from distnn.exchange.bfloat16 import expand
 from distnn.exchange.channel import Channel
 from distnn.exchange.memory import SharedRows, borrow
 from distnn.exchange.sums import Sum, SumSpec, Total
 from distnn.exchange.transfer import transfer
 from distnn.exchange.tree import CHUNK
+from distnn.kernels.bfloat16 import expand
 
 REQUEST_FIELDS = 3
 REPLY_FIELDS = 4

@@ -15,11 +15,13 @@ from distnn.exchange.listener import Listener
 class Mesh:
     """One task's connections. Task 0 passes the addresses round, so the driver sends each task only one."""
 
-    def __init__(self, credentials: Credentials, host: str, timeout_s: float, local: bool) -> None:
+    def __init__(
+        self, credentials: Credentials, host: str, bind_host: str | None, timeout_s: float, local: bool
+    ) -> None:
         self.channels: dict[int, Channel] = {}
         self._credentials = credentials
         self._timeout_s = timeout_s
-        self._listener = Listener(credentials, host, timeout_s=timeout_s, local=local)
+        self._listener = Listener(credentials, host, bind_host=bind_host, timeout_s=timeout_s, local=local)
         self.address = self._listener.address
         self._opened: list[Channel] = []
         self._lock = threading.Lock()

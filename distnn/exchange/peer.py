@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distnn.exchange.bfloat16 import expand
 from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
 from distnn.exchange.errors import ChannelError
@@ -22,6 +21,7 @@ from distnn.exchange.mesh import Mesh
 from distnn.exchange.sums import Sum, SumSpec
 from distnn.exchange.transfer import transfer
 from distnn.exchange.tree import Adder, subtrees
+from distnn.kernels.bfloat16 import expand
 
 ONE_ROUND_ELEMENTS = 1 << 17  # Up to this much from all its peers, a task adds everything sooner than it waits twice.
 _SPIN_S = 3e-4
@@ -41,13 +41,19 @@ def has_one_round(size: int, tasks: int) -> bool:
 
 
 class PeerSum(Sum):
-    """Listens on `host` at `address` until `join` has connected all the tasks."""
+    """Listens at `address`, as a Listener does, until `join` has connected all the tasks."""
 
     def __init__(
-        self, spec: SumSpec, hosted: Sequence[int], credentials: Credentials, host: str, shared_memory: bool = True
+        self,
+        spec: SumSpec,
+        hosted: Sequence[int],
+        credentials: Credentials,
+        host: str,
+        shared_memory: bool = True,
+        bind_host: str | None = None,
     ) -> None:
         super().__init__(spec, hosted)
-        self._mesh = Mesh(credentials, host, spec.timeout_s, shared_memory)
+        self._mesh = Mesh(credentials, host, bind_host, spec.timeout_s, shared_memory)
         self.address = self._mesh.address
         self._step = 0
         self._expanded = np.empty(spec.size, np.float32)

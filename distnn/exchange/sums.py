@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from distnn.exchange.bfloat16 import expand
 from distnn.exchange.tree import Adder, subtrees
+from distnn.kernels.bfloat16 import expand
 
 _S = TypeVar("_S", bound="Sum")
 

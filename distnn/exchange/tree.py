@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from distnn.exchange.bfloat16 import compress, expand
+from distnn.kernels.bfloat16 import compress, expand
 
 CHUNK = 1 << 16  # Elements added at a time, so that intermediate sums stay in the cache.
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distnn.exchange import SumSpec
-from distnn.exchange.bfloat16 import compress, expand
 from distnn.exchange.tree import Adder, subtrees
+from distnn.kernels.bfloat16 import compress, expand
 from tests.exchange.helpers import draw, tree_sum
 
 
