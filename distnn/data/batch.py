@@ -53,7 +53,7 @@ def apply_transforms(
     if not len(batch):
         return batch
     features = _run(transform, batch.features, batch, rng)
-    labels = tuple(np.array(features[0]) if label.dtype == object else label for label in batch.labels)
+    labels = tuple(np.array(_model_input(features[0])) if label.dtype == object else label for label in batch.labels)
     features = _run(augment, features, batch, rng)
     return MiniBatch(tuple(map(_model_input, features)), labels, batch.weights)
 

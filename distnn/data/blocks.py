@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distnn.data.values import Values, concatenate, cut, offsets_of, size_in_bytes, take
+from distnn.data.values import Values, concatenate, offsets_of, size_in_bytes, take
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Block:
     keys: np.ndarray
 
     def __len__(self) -> int:
-        return self.columns[0].shape[0]
+        return len(self.keys)
 
     @property
     def nbytes(self) -> int:
@@ -31,7 +31,7 @@ class Block:
         return Block(tuple(take(values, rows) for values in self.columns), self.keys.take(rows, axis=0))
 
     def cut(self, start: int, stop: int) -> Block:
-        return Block(tuple(cut(values, start, stop) for values in self.columns), self.keys[start:stop])
+        return Block(tuple(values[start:stop] for values in self.columns), self.keys[start:stop])
 
     def bounded(self, max_bytes: int) -> Iterator[Block]:
         """Views of the rows, each of about `max_bytes` at most."""

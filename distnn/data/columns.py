@@ -17,6 +17,8 @@ from distnn.kernels.sparse import SparseRows
 Kind = Literal["float", "integer", "pixels", "encoded"]
 
 _NEGATIVE_ZERO = np.iinfo(np.int32).min  # The bits of -0.0.
+_CHUNK_VALUES = 2**17
+_MAX_ROW_VALUES = 2**31 - 1  # Sparse indices are int32.
 
 
 class DataError(ValueError):
@@ -105,6 +107,8 @@ def row_shape(name: str, found: Sequence[int], wanted: Sequence[int] | None) -> 
     size = math.prod(found)
     if size == 0:
         raise DataError(f"{name} holds rows with no values, of shape {tuple(found)}. Fill or drop them.")
+    if size > _MAX_ROW_VALUES:
+        raise DataError(f"{name} holds {size:,} values a row, past the limit of {_MAX_ROW_VALUES:,}. Hash it to fewer.")
     if wanted is not None and math.prod(wanted) != size:
         raise DataError(
             f"{name} holds {size} values a row, but input_shape={tuple(wanted)} needs {math.prod(wanted)}. "
@@ -128,11 +132,14 @@ def with_extremes(stored: Stored) -> Stored:
 def extremes_of(values: np.ndarray) -> np.ndarray:
     if not values.size:
         return np.empty(0)
+    if values.size > _CHUNK_VALUES:
+        chunks = np.array_split(values.ravel(), 1 + values.size // _CHUNK_VALUES)
+        return extremes_of(np.concatenate(list(map(extremes_of, chunks))))
     least, greatest = values.min(), values.max()
-    found = [least, greatest]
-    found += [values.min(where=values > least, initial=greatest), values.max(where=values < greatest, initial=least)]
+    found = [least, np.where(values > least, values, greatest).min()]
+    found += [greatest, np.where(values < greatest, values, least).max()]
     if values.dtype.kind == "f":
-        found.append(values.min(where=values != np.floor(values), initial=greatest))
+        found.append(np.where(values != np.floor(values), values, greatest).min())
     return np.unique(np.array(found, np.float64))
 
 

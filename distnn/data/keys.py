@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from distnn.data.columns import Column, Stored
 from distnn.data.pixels import scale_bytes
-from distnn.data.values import SPARSITY, WIDE, Values, cut, flat, size_in_bytes, take, to_dense, to_sparse
+from distnn.data.values import SPARSITY, WIDE, Values, flat, size_in_bytes, take, to_dense, to_sparse
 from distnn.kernels.sparse import SparseRows
 
 _NARROW = 16  # A column of up to this many values is spelled out in the row's bytes; a wider one is hashed first.
@@ -27,7 +27,7 @@ def row_keys(columns: Sequence[Stored]) -> np.ndarray:
     rows = columns[0][1].shape[0]
     step = max(1, _CHUNK_BYTES * rows // (16 * rows + sum(size_in_bytes(values) for _, values in columns)))
     chunks = [
-        _digests(np.hstack([_canonical_bytes(column, cut(values, start, start + step)) for column, values in columns]))
+        _digests(np.hstack([_canonical_bytes(column, values[start : start + step]) for column, values in columns]))
         for start in range(0, rows, step)
     ]
     return np.concatenate(chunks).view(">u8").astype(np.uint64)

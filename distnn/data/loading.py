@@ -11,7 +11,7 @@ from distnn.data.blocks import Block, BlockFile, join
 from distnn.data.shards import Rows, RowsInMemory, RowsOnDisk, Shard, span_rows
 from distnn.data.summary import Summary
 
-MEMORY_BYTES = 2**28  # A data set's shards stay in a task's memory up to this size, and go to its disk past it.
+MEMORY_BYTES = 2**27  # A data set's shards stay in a task's memory up to this size, and go to its disk past it.
 
 
 @dataclass

@@ -38,7 +38,7 @@ def read_rows(data: Any, name: str = "training", input_shape: InputShape = None)
 
     `x` and `y` are each an array (NumPy's, or SciPy's sparse), or a tuple of them. `name` is for error messages.
     """
-    with plain_errors():
+    with plain_errors(name):
         packed = list(_pack(data, name, input_shape))
         if not packed:
             raise no_rows(name)
@@ -49,12 +49,13 @@ def read_rows(data: Any, name: str = "training", input_shape: InputShape = None)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(name: str = "training") -> Iterator[None]:
     """Users see a fault in their rows as a ValueError, with no trace of the reader's insides."""
     try:
         yield
     except DataError as error:
-        raise ValueError(str(error)) from None
+        named = name == "training" or f"{name} data" in str(error)
+        raise ValueError(str(error) if named else f"In the {name} data: {error}") from None
 
 
 def _pack(data: Any, name: str, input_shape: InputShape) -> Iterable[Packed]:

@@ -34,7 +34,7 @@ def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...]
 
 
 def pack_arrays(data: Sequence[Any], name: str, input_shape: InputShape) -> Packed:
-    """Pack `(x, y)` or `(x, y, weights)`, where `x` and `y` may each be a tuple of arrays. Canonical ones are not copied."""
+    """Pack `(x, y)` or `(x, y, weights)`, where `x` and `y` may each be a tuple of arrays, with no needless copy."""
     x, y = (_numbered(role, given) for role, given in zip("xy", data))
     weights = {"The array of weights": data[2]} if len(data) == 3 and data[2] is not None else {}
     arrays = {title: _as_values(title, given) for title, given in {**x, **y, **weights}.items()}

@@ -45,20 +45,15 @@ def take(values: Values, rows: np.ndarray) -> Values:
     return SparseRows(offsets, values.indices[entries], values.values[entries], values.shape[1])
 
 
-def cut(values: Values, start: int, stop: int) -> Values:
-    """A view of consecutive rows."""
-    if isinstance(values, np.ndarray):
-        return values[start:stop]
-    offsets = values.offsets[start : stop + 1]
-    entries = slice(offsets[0], offsets[-1])
-    return SparseRows(offsets - offsets[0], values.indices[entries], values.values[entries], values.shape[1])
-
-
 def concatenate(parts: Sequence[Values]) -> Values:
-    """All the rows, stored as sparse if any of them were."""
+    """All the rows. If some are sparse and some dense, their values decide the store."""
     arrays = [part for part in parts if isinstance(part, np.ndarray)]
     if len(arrays) == len(parts):
         return np.concatenate(arrays)
+    if arrays:
+        nonzeros = sum(int(np.count_nonzero(getattr(part, "values", part))) for part in parts)
+        if not suits_sparse(math.prod(arrays[0].shape[1:]), nonzeros, sum(map(len, parts))):
+            return np.concatenate([to_dense(part, arrays[0].shape[1:]) for part in parts])
     sparse = [to_sparse(part) for part in parts]
     return SparseRows(
         offsets_of(np.concatenate([np.diff(part.offsets) for part in sparse])),

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from pyspark import RDD, SparkContext, StorageLevel, TaskContext
+from pyspark import RDD, StorageLevel, TaskContext
 from pyspark.sql import DataFrame, SparkSession
 
 from distnn.data.arrow import pack_batches
@@ -21,11 +23,12 @@ from distnn.data.loading import Piece
 from distnn.data.local import LocalRows, plain_errors, read_rows
 from distnn.data.ranking import SORT_BYTES, Survey, deal, deal_range
 from distnn.data.readers import InputShape, pack_records, pack_samples, record_files
+from distnn.data.records import RecordFile
 from distnn.data.summary import Packed, Summary, finish
 from distnn.spark.frames import Names, select_columns
-from distnn.spark.shuffle import Addressed, materialize, shuffle_frame, shuffle_rdd
+from distnn.spark.shuffle import Addressed, Shuffles, materialize
 
-Reader = Callable[[Iterable[Any], str], Iterable[Packed]]  # From a partition's elements, and its name for errors.
+Reader = Callable[..., Iterable[Packed]]  # From a partition's elements, and `source`, its name for errors.
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,11 @@ class ShardedRows:
     rdd: RDD
     summary: Summary
     replicas: int
+    _cleanup: ExitStack
 
     def release(self) -> None:
-        """Free the executors' disks. The shuffle files go when Spark finds the RDD unused."""
-        self.rdd.unpersist()
+        """Free the executors' disks."""
+        self._cleanup.close()
 
 
 def ingest(
@@ -58,24 +62,23 @@ def ingest(
 
     A fault in the rows is a ValueError here. `name` goes into such errors, and onto each piece.
     """
-    context = spark.sparkContext
     if weight_col is not None and not isinstance(data, DataFrame):
         raise ValueError(f"weight_col is for a DataFrame, but the {name} data is not one. Pass (x, y, weights).")
-    with plain_errors():
+    context = spark.sparkContext
+    sharder = _Sharder(context, Shuffles(context), replicas, name)
+    with ExitStack() as cleanup, plain_errors(name):
+        cleanup.callback(sharder.shuffles.delete)
         if isinstance(data, DataFrame):
-            ranges = _scatter_frame(data, replicas, name, features_col, label_col, weight_col, input_shape)
+            summary, pieces = sharder.from_frame(data, features_col, label_col, weight_col, input_shape)
         elif isinstance(data, RDD):
-            ranges = _scatter_rdd(data, partial(pack_samples, input_shape=input_shape), replicas, name)
+            summary, pieces = sharder.from_rdd(data, partial(pack_samples, input_shape=input_shape))
         elif files := record_files(data, name):
-            ranges = _scatter_records(context, files, replicas, name, input_shape)
+            summary, pieces = sharder.from_records(files, input_shape)
         else:
-            return _from_driver(context, read_rows(data, name, input_shape), replicas)
-        # The surveys went to one more partition than the key ranges fill.
-        [survey] = context.runJob(ranges, _add_surveys, [replicas])
-        if isinstance(survey, DataError):
-            raise survey
-        survey.summary = finish(survey.summary, name)
-    return _persist(shuffle_rdd(ranges, partial(_deal, survey, replicas), replicas), survey.summary, replicas)
+            summary, pieces = sharder.from_driver(read_rows(data, name, input_shape))
+        cleanup.callback(pieces.persist(StorageLevel.DISK_ONLY).unpersist)
+        materialize(pieces)
+        return ShardedRows(pieces, summary, replicas, cleanup.pop_all())
 
 
 def spill_folder() -> str | None:
@@ -84,29 +87,59 @@ def spill_folder() -> str | None:
     return folders[os.getpid() % len(folders)] or None
 
 
-def _scatter_frame(df: DataFrame, ranges: int, name: str, *selection: Any) -> RDD:
-    if df.isStreaming:
-        raise ValueError(
-            f"The {name} data is a stream, which has no end to rank its rows by. Write it to a table first."
-        )
-    roles, columns = select_columns(df, *selection)
-    scatter = partial(_scatter, lambda batches, source: pack_batches(batches, roles, source), ranges, name)
-    return shuffle_frame(df.select(columns), scatter, ranges + 1)
+@dataclass(frozen=True)
+class _Sharder:
+    """There are as many key ranges as replicas. The first shuffle has one more partition, for the surveys."""
 
+    context: Any
+    shuffles: Shuffles
+    replicas: int
+    name: str
 
-def _scatter_rdd(rdd: RDD, read: Reader, ranges: int, name: str) -> RDD:
-    return shuffle_rdd(rdd, lambda _, elements: _scatter(read, ranges, name, elements), ranges + 1)
+    def from_frame(self, df: DataFrame, *selection: Any) -> tuple[Summary, RDD]:
+        if df.isStreaming:
+            raise ValueError(f"The {self.name} data is a stream, which has no end. Write it to a table first.")
+        roles, columns = select_columns(df, *selection)
+        scatter = partial(_scatter, partial(pack_batches, roles=roles), self.replicas, self.name)
+        return self._rank(self.shuffles.from_frame(df.select(columns), scatter, self.replicas + 1))
 
+    def from_rdd(self, rdd: RDD, read: Reader) -> tuple[Summary, RDD]:
+        scatter = partial(_scatter, read, self.replicas, self.name)
+        return self._rank(self.shuffles.from_rdd(rdd, lambda _, elements: scatter(elements), self.replicas + 1))
 
-def _scatter_records(context: SparkContext, files: Any, ranges: int, name: str, input_shape: InputShape) -> RDD:
-    count = len(files[0])
-    parts = [range(count * part // ranges, count * (part + 1) // ranges) for part in range(ranges)]
+    def from_records(self, files: tuple[RecordFile, RecordFile], input_shape: InputShape) -> tuple[Summary, RDD]:
+        ends = [len(files[0]) * part // self.replicas for part in range(self.replicas + 1)]
 
-    def read(parts: Iterable[range], source: str) -> Iterator[Packed]:
-        for records in parts:
-            yield from pack_records(files, records, input_shape)
+        def read(parts: Iterable[range], source: str) -> Iterator[Packed]:
+            for records in parts:
+                yield from pack_records(files, records, input_shape)
 
-    return _scatter_rdd(context.parallelize(parts, ranges), read, ranges, name)
+        return self.from_rdd(self.context.parallelize(list(map(range, ends, ends[1:])), self.replicas), read)
+
+    def from_driver(self, rows: LocalRows) -> tuple[Summary, RDD]:
+        """Rows that the driver holds are ranked there, and need only the second shuffle."""
+        size, heap = rows.block.nbytes, self.context._jvm.Runtime.getRuntime().maxMemory()
+        if size > heap // 2:
+            raise ValueError(
+                f"The {self.name} data takes {size / 2**20:,.0f} MiB, over half of the driver's JVM, which must hold "
+                f"it. Set spark.driver.memory to at least {3 * size // 2**30 + 1}g, or read the data as a DataFrame."
+            )
+        step = rows.block.rows_in(SORT_BYTES)
+        groups = [
+            list(deal(self.name, rows.block, rows.order[rank : rank + step], rank, self.replicas))
+            for rank in range(0, len(rows.order), step)
+        ]
+        groups[0] += [Piece(self.name, replica) for replica in range(self.replicas)]
+        source = self.context.parallelize(groups, len(groups))
+        pieces = self.shuffles.from_rdd(source, lambda _, held: _by_replica(chain.from_iterable(held)), self.replicas)
+        return rows.summary, pieces
+
+    def _rank(self, ranges: RDD) -> tuple[Summary, RDD]:
+        [survey] = self.context.runJob(ranges, _add_surveys, [self.replicas])
+        if isinstance(survey, DataError):
+            raise survey
+        survey.summary = finish(survey.summary, self.name)
+        return survey.summary, self.shuffles.from_rdd(ranges, partial(_deal, survey, self.replicas), self.replicas)
 
 
 def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> Addressed:
@@ -114,7 +147,7 @@ def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> A
     task, survey = TaskContext.get(), Survey()
     source = f"partition {task.partitionId() if task else 0} of the {name} data"
     try:
-        yield from survey.scatter(read(elements, source), ranges)
+        yield from survey.scatter(read(elements, source=source), ranges)
     except DataError as error:
         yield ranges, error
     else:
@@ -142,32 +175,3 @@ def _deal(survey: Survey, replicas: int, index: int, elements: Iterable[Any]) ->
 
 def _by_replica(pieces: Iterable[Piece]) -> Addressed:
     return ((piece.replica, piece) for piece in pieces)
-
-
-def _from_driver(context: Any, rows: LocalRows, replicas: int) -> ShardedRows:
-    """Rows that the driver holds are ranked there, and need only the last shuffle."""
-    name, size, heap = rows.summary.name, rows.block.nbytes, context._jvm.Runtime.getRuntime().maxMemory()
-    if size > heap // 2:
-        raise ValueError(
-            f"The {name} data takes {size / 2**20:,.0f} MiB, over half of the driver's JVM, through which it must pass. "
-            f"Set spark.driver.memory to at least {3 * size // 2**30 + 1}g, or read the data as a DataFrame."
-        )
-    step = rows.block.rows_in(SORT_BYTES)
-    groups = [
-        list(deal(name, rows.block, rows.order[rank : rank + step], rank, replicas))
-        for rank in range(0, len(rows.order), step)
-    ]
-    groups[0] += [Piece(name, replica) for replica in range(replicas)]
-    source = context.parallelize(groups, len(groups))
-    pieces = shuffle_rdd(source, lambda _, held: _by_replica(piece for group in held for piece in group), replicas)
-    return _persist(pieces, rows.summary, replicas)
-
-
-def _persist(pieces: RDD, summary: Summary, replicas: int) -> ShardedRows:
-    rows = ShardedRows(pieces.persist(StorageLevel.DISK_ONLY), summary, replicas)
-    try:
-        materialize(pieces)
-    except BaseException:
-        rows.release()
-        raise
-    return rows

@@ -21,7 +21,7 @@ from distnn.data.batch import MiniBatch, Transform, apply_transforms
 from distnn.data.local import plain_errors
 from distnn.data.readers import InputShape
 from distnn.data.values import flat, offsets_of, take
-from distnn.nn.flat import make_meta_model, make_up_model
+from distnn.nn.flat import compact, make_meta_model, make_up_model
 from distnn.nn.module import Module
 from distnn.spark.frames import Names, select_columns
 from distnn.spark.shipping import ship_distnn
@@ -85,7 +85,9 @@ def _map_whole_rows(df: DataFrame, inputs: list[Column], score: Score, output_co
 def _load(package: bytes) -> tuple[Module, list[Transform]]:
     """A worker makes a model up once, and keeps it from task to task."""
     meta, weights, transform = cloudpickle.loads(package)
-    return make_up_model(meta, weights), transform
+    model = make_up_model(meta, weights)
+    compact(model)  # Pickling loses the memory order that the kernels want.
+    return model, transform
 
 
 def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa.Array:
@@ -105,9 +107,8 @@ def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa
 
 def _outputs(model: Module, transform: list[Transform], roles: ColumnRoles, table: pa.RecordBatch) -> np.ndarray:
     stored = [read_column(name, table[name], shape) for name, shape in zip(roles.features, roles.shapes)]
-    if transform:  # It may write to its input, and Arrow's memory is read-only.
-        stored = [(found, take(values, np.arange(len(table)))) for found, values in stored]
-    features = tuple(found.for_batch(values, found.is_sparse(len(table))) for found, values in stored)
+    rows = np.arange(len(table))  # Taking them makes a copy that a transform may write to, as Arrow's is read-only.
+    features = tuple(found.for_batch(take(values, rows), found.is_sparse(len(rows))) for found, values in stored)
     origins = np.array(name_rows(table[roles.origin], range(len(table)), "a batch"), object) if roles.origin else None
     batch = apply_transforms(MiniBatch(features, origins=origins), transform, (), np.random.default_rng(0))
     outputs = model.predict(*batch.features)

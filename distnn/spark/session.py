@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def local_session(
     `master` replaces `local[cores]`, for example with `local-cluster[2,1,1024]`. `config` overrides any setting.
     """
     check_java()
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # distnn uses Arrow alone.
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     quiet = f"-Dlog4j2.configurationFile={Path(__file__).with_name('log4j2.properties').resolve().as_uri()}"

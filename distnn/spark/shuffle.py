@@ -15,25 +15,44 @@ import pyarrow as pa
 from pyspark import RDD, SparkContext
 from pyspark.serializers import AutoBatchedSerializer, CPickleSerializer, pack_long
 from pyspark.sql import DataFrame
+from pyspark.sql.types import BinaryType, StructType
 
 Addressed = Iterable[tuple[int, Any]]
 
 _PARTITIONER_ID = 0x64697374  # The same for all, so that a union of two results keeps their partitions.
+_RECORD = StructType().add("record", BinaryType())
 
 
-def shuffle_rdd(rdd: RDD, address: Callable[[int, Iterable[Any]], Addressed], partitions: int) -> RDD:
-    """Deliver what `address(index, elements)` makes of each partition. The order of arrival is not fixed."""
-    records: Any = rdd.mapPartitionsWithIndex(lambda index, elements: _records(address(index, elements)))
-    records._bypass_serializer = True
-    return _deliver(rdd.context, records._jrdd, partitions)
+class Shuffles:
+    """Makes shuffles, and deletes their files on request, where Spark would wait for a garbage collection."""
 
+    def __init__(self, context: SparkContext) -> None:
+        self._context: Any = context
+        self._ids: list[int] = []
 
-def shuffle_frame(df: DataFrame, address: Callable[[Iterable[pa.RecordBatch]], Addressed], partitions: int) -> RDD:
-    """The same, from the Arrow batches of each partition of a DataFrame."""
-    context: Any = df.sparkSession.sparkContext
-    records: Any = df.mapInArrow(lambda batches: map(_one_cell, _records(address(batches))), "record binary")
-    as_bytes = getattr(records._jdf, "as")(context._jvm.org.apache.spark.sql.Encoders.BINARY())
-    return _deliver(context, as_bytes.toJavaRDD(), partitions)
+    def from_rdd(self, rdd: RDD, address: Callable[[int, Iterable[Any]], Addressed], partitions: int) -> RDD:
+        """Deliver what `address(index, elements)` makes of each partition. The order of arrival is not fixed."""
+        records: Any = rdd.mapPartitionsWithIndex(lambda index, elements: _records(address(index, elements)))
+        records._bypass_serializer = True
+        return self._deliver(records._jrdd, partitions)
+
+    def from_frame(self, df: DataFrame, address: Callable[[Iterable[Any]], Addressed], partitions: int) -> RDD:
+        """The same, from the Arrow batches of each partition of a DataFrame."""
+        records: Any = df.mapInArrow(lambda batches: map(_one_cell, _records(address(batches))), _RECORD)
+        as_bytes = getattr(records._jdf, "as")(self._context._jvm.org.apache.spark.sql.Encoders.BINARY())
+        return self._deliver(as_bytes.toJavaRDD(), partitions)
+
+    def delete(self) -> None:
+        cleaner = self._context._jsc.sc().cleaner()
+        while self._ids and cleaner.isDefined():
+            cleaner.get().doCleanupShuffle(self._ids.pop(), False)
+
+    def _deliver(self, records: Any, partitions: int) -> RDD:
+        jvm = self._context._jvm
+        pairs = jvm.PairwiseRDD(records.rdd()).asJavaPairRDD()
+        shuffled = pairs.partitionBy(jvm.PythonPartitioner(partitions, _PARTITIONER_ID))
+        self._ids.append(shuffled.rdd().dependencies().head().shuffleId())
+        return RDD(jvm.PythonRDD.valueOfPair(shuffled), self._context, AutoBatchedSerializer(CPickleSerializer()))
 
 
 def materialize(rdd: Any) -> None:
@@ -50,10 +69,3 @@ def _records(addressed: Addressed) -> Iterator[bytes]:
 def _one_cell(record: bytes) -> pa.RecordBatch:
     buffers = [None, pa.py_buffer(np.array([0, len(record)], np.int32)), pa.py_buffer(record)]
     return pa.record_batch([pa.Array.from_buffers(pa.binary(), 1, buffers)], names=["record"])
-
-
-def _deliver(context: SparkContext, records: Any, partitions: int) -> RDD:
-    jvm: Any = context._jvm
-    pairs = jvm.PairwiseRDD(records.rdd()).asJavaPairRDD()
-    delivered = jvm.PythonRDD.valueOfPair(pairs.partitionBy(jvm.PythonPartitioner(partitions, _PARTITIONER_ID)))
-    return RDD(delivered, context, AutoBatchedSerializer(CPickleSerializer()))

@@ -1,6 +1,8 @@
 """Every input on Spark gives the very batches that the same rows give in one process."""
 
+import time
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -143,13 +145,21 @@ def test_a_union_pairs_the_shards_of_each_replica(spark):
 def test_two_jobs_and_nothing_left_behind(spark):
     context, df = spark.sparkContext, frame(spark)
     before = set(context._jsc.getPersistentRDDs())
+    folder = Path(context._jsc.sc().env().blockManager().diskBlockManager().localDirs()[0].getPath())
+    files = set(folder.glob("*/*"))
     context.setLocalProperty("spark.jobGroup.id", "ingest")
     rows = ingest(spark, df, 2)
     context.setLocalProperty("spark.jobGroup.id", None)
     assert len(context.statusTracker().getJobIdsForGroup("ingest")) == 2
     assert rows.rdd.getStorageLevel().useDisk and not rows.rdd.getStorageLevel().useMemory
+    assert set(folder.glob("*/shuffle_*")) - files
     rows.release()
     assert set(context._jsc.getPersistentRDDs()) <= before
+    for _ in range(100):  # Executors delete in the background.
+        if not (left := set(folder.glob("*/*")) - files):
+            break
+        time.sleep(0.1)
+    assert not left
 
 
 @pytest.mark.parametrize(
