@@ -1,5 +1,6 @@
 """Walks a computation's graph: in reverse for gradients, and forward for the total derivative."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -9,11 +10,25 @@ from distnn.autodiff.field import DifferentiableField, GradientBinding, Paramete
 from distnn.kernels.memory import Array, empty_like
 
 
-def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter]) -> list[bool]:
+class _Step(threading.local):
+    loss_weight = 1.0
+
+
+_step = _Step()
+
+
+def loss_weight() -> float:
+    """What the loss being differentiated has yet to be divided by. A penalty's gradient is multiplied by it."""
+    return _step.loss_weight
+
+
+def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter], weight: float = 1.0) -> list[bool]:
     """Overwrite each parameter's `grad` with the gradient of the scalar `total`, and say which ones it depends on.
 
-    This is a training step's backward pass: it binds nothing, and frees each field as it leaves it.
+    This is a training step's backward pass: it binds nothing, and frees each field as it leaves it. `total` is a sum
+    of losses, and `weight` the sum of their weights.
     """
+    _step.loss_weight = weight
     for parameter in parameters:
         parameter._overwrite = parameter._buffer_is_free = True
     try:
@@ -21,6 +36,7 @@ def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter])
             field.inputs = {}
         return [not parameter._overwrite for parameter in parameters]
     finally:
+        _step.loss_weight = 1.0
         for parameter in parameters:
             if parameter._overwrite:
                 parameter.zero_grad()
@@ -80,7 +96,9 @@ def _needs_gradient(field: DifferentiableField) -> bool:
     return field.needs_gradient
 
 
-def _inputs_first(root: DifferentiableField, wanted: Callable[[DifferentiableField], bool]) -> list[DifferentiableField]:
+def _inputs_first(
+    root: DifferentiableField, wanted: Callable[[DifferentiableField], bool]
+) -> list[DifferentiableField]:
     """The wanted fields behind `root`, each after its inputs. Not recursive, as graphs can be deep."""
     ordered, seen, stack = [], set(), [(root, False)] if wanted(root) else []
     while stack:

@@ -24,9 +24,7 @@ logger = logging.getLogger("distnn")
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on first use. It releases the GIL, checks no bounds, and may close over integers only."""
-    # Variants of one closure need distinct names, for their cache files and for their symbols once loaded.
-    function.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in function.__closure__ or ())
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(_named_apart(function))
     dispatcher._cache = _KernelCache(function)
     return dispatcher
 
@@ -34,13 +32,19 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` into the kernels that call it."""
     options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)  # type: ignore[call-overload]
+    return numba.njit(**options)(_named_apart(function))  # type: ignore[call-overload]
 
 
 def cache_folder() -> Path:
     """Where compiled kernels are kept: $DISTNN_CACHE_DIR, or distnn in the user's cache folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("DISTNN_CACHE_DIR") or os.path.join(user_cache, "distnn"))
+
+
+def _named_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Variants of one closure need distinct names, for their cache files and for their symbols once loaded."""
+    function.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in function.__closure__ or ())
+    return function
 
 
 class _KernelCache(caching.NullCache):

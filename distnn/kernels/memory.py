@@ -105,6 +105,7 @@ class Scratch:
 
     def __init__(self) -> None:
         self._buffers = [np.empty(0, FLOAT), np.empty(0, FLOAT)]
+        self.in_use = threading.Lock()  # Threads that score with one model take turns.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Scratch, ()

@@ -15,7 +15,9 @@ def convolve(x: Array, weight: Array, window: Window, groups: int) -> Array:
     return output.reshape(len(x), len(weight), *output.shape[-2:])
 
 
-def convolve_input_gradient(gradient: Array, weight: Array, shape: tuple[int, ...], window: Window, groups: int) -> Array:
+def convolve_input_gradient(
+    gradient: Array, weight: Array, shape: tuple[int, ...], window: Window, groups: int
+) -> Array:
     operands = _grouped(gradient, 1, groups), _grouped(weight, 0, groups)
     patches = np.einsum("ngoyx,gochw->ngchwyx", *operands, optimize=True)
     return _fold(patches.reshape(*shape[:2], *patches.shape[3:]), shape, window)

@@ -1,0 +1,212 @@
+"""Batch norm with a fused residual and ReLU, in two passes over memory each way, and sums by channel.
+
+In either memory order an (N, C, H, W) array is some runs in which the channels repeat with a period: one run through
+all channels in turn, or one run for each. A kernel spreads what it knows of each channel over a period, and then only
+streams vectors.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distnn.kernels.jit import inline, kernel
+from distnn.kernels.layout import CHANNELS_LAST, Order, allocate, image_order, memory_of
+from distnn.kernels.memory import FLOAT, Array, empty
+from distnn.kernels.vectors import (
+    LANES,
+    advance,
+    at_least,
+    fma,
+    load,
+    load_first,
+    pointer,
+    splat,
+    store,
+    store_first,
+    where_greater,
+)
+
+_NOTHING = np.zeros(0, FLOAT)
+_PERIODS_PER_FLUSH = 64  # Sums run in float32 for this long, and are then added up in float64.
+
+
+class Affine(NamedTuple):
+    """y = (x - center) * scale + shift, by channel."""
+
+    center: Array
+    scale: Array
+    shift: Array
+
+
+def channel_sums(x: Array) -> Array:
+    if x.dtype != FLOAT or not x.size:
+        return x.sum(axis=(0, 2, 3))
+    order = image_order(x)
+    return _sums(memory_of(x, order), np.zeros(x.shape[1], FLOAT), x.shape, order)[0].astype(FLOAT)
+
+
+def moments(x: Array) -> tuple[Array, Array]:
+    """Each channel's mean and biased variance, in float64."""
+    if x.dtype != FLOAT:
+        return x.mean(axis=(0, 2, 3)), x.var(axis=(0, 2, 3))
+    # Measuring from a value in the middle of the data keeps a large mean from cancelling the variance's digits.
+    origin, order = x[0, :, x.shape[2] // 2, x.shape[3] // 2].copy(), image_order(x)
+    offset, square = _sums(memory_of(x, order), origin, x.shape, order) / (x.size // x.shape[1])
+    return origin + offset, np.maximum(square - offset * offset, 0)
+
+
+def normalize(x: Array, affine: Affine, residual: Array | None, relu: bool) -> Array:
+    if x.dtype != FLOAT or not x.size:
+        center, scale, shift = (values[:, None, None] for values in affine)
+        y = (x - center) * scale + shift + (0 if residual is None else residual)
+        return np.maximum(y, 0) if relu else y
+    order = image_order(x)
+    y, memory = allocate(x.shape, order)
+    others = _NOTHING if residual is None else memory_of(residual, order)
+    _normalize(memory_of(x, order), others, memory, np.array(affine, FLOAT), relu, *_layout(x.shape, order))
+    return y
+
+
+def gradient_sums(x: Array, y: Array | None, gradient: Array, center: Array) -> tuple[Array, Array, Array]:
+    """The gradient behind the ReLU that gave `y`, if any; its sum by channel; and its sum times (x - center)."""
+    if x.dtype != FLOAT:
+        passed = gradient if y is None else np.where(y > 0, gradient, 0)
+        return passed, passed.sum(axis=(0, 2, 3)), (passed * (x - center[:, None, None])).sum(axis=(0, 2, 3))
+    order, sums = image_order(x), np.zeros((2, x.shape[1]))
+    passed, memory = (gradient, _NOTHING) if y is None else allocate(x.shape, order)
+    arrays = memory_of(x, order), _NOTHING if y is None else memory_of(y, order), memory_of(gradient, order), memory
+    _gradient_sums(*arrays, np.array([center], FLOAT), sums, *_layout(x.shape, order))
+    return passed, sums[0], sums[1]
+
+
+def input_gradient(x: Array, gradient: Array, scale: Array, correction: Affine, overwrite: bool) -> Array:
+    """gradient * scale + the `correction` of x. With `overwrite` it takes the place of `gradient`."""
+    if x.dtype != FLOAT:
+        return gradient * scale[:, None, None] + normalize(x, correction, None, False)
+    order = image_order(x)
+    gradients = memory_of(gradient, order)
+    x_gradient, memory = (gradient, gradients) if overwrite else allocate(x.shape, order)
+    _input_gradient(
+        memory_of(x, order), gradients, memory, np.array([*correction, scale], FLOAT), *_layout(x.shape, order)
+    )
+    return x_gradient
+
+
+def _sums(memory: Array, origin: Array, shape: tuple[int, ...], order: Order) -> Array:
+    sums = np.zeros((2, shape[1]))
+    _moment_sums(memory, origin[None], sums, *_layout(shape, order))
+    return sums
+
+
+def _layout(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
+    """The channel of each place in each run's period, and room for four values per place."""
+    channels = _channels(shape[1], order, math.prod(shape) // shape[1] < 1024)
+    return channels, empty((4 * channels.shape[1],))
+
+
+@functools.lru_cache(256)
+def _channels(count: int, order: Order, is_small: bool) -> Array:
+    if order != CHANNELS_LAST:
+        return np.arange(count).repeat(period := LANES if is_small else 8 * LANES).reshape(count, period)
+    period = math.lcm(count, LANES)
+    return np.arange(period * -(-16 * LANES // period))[None] % count
+
+
+@inline
+def _spread(values: Array, channels: Array, run: int, room: Array) -> Any:
+    period = channels.shape[1]
+    for kind in range(len(values)):
+        for place in range(period):
+            pointer(room)[kind * period + place] = values[kind, channels[run, place]]
+    first = pointer(room)
+    return first, advance(first, period), advance(first, 2 * period), advance(first, 3 * period)
+
+
+@inline
+def _flush(first: Any, second: Any, channels: Array, run: int, sums: Array) -> None:
+    for place in range(channels.shape[1]):
+        sums[0, channels[run, place]] += first[place]
+        sums[1, channels[run, place]] += second[place]
+
+
+@inline
+def _clear(first: Any, second: Any, period: int) -> None:
+    for place in range(0, period, LANES):
+        store(first, place, splat(0.0))
+        store(second, place, splat(0.0))
+
+
+@kernel
+def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, room: Array) -> None:
+    period, length = channels.shape[1], len(x) // len(channels)
+    for run in range(len(channels)):
+        (origin, total, squares, _), end = _spread(origins, channels, run, room), (run + 1) * length
+        for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
+            _clear(total, squares, period)
+            for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
+                for place in range(0, min(period, end - start), LANES):
+                    left = end - start - place
+                    offset = load_first(pointer(x), start + place, left) - load_first(origin, place, left)
+                    store(total, place, load(total, place) + offset)
+                    store(squares, place, fma(offset, offset, load(squares, place)))
+            _flush(total, squares, channels, run, sums)
+
+
+@kernel
+def _normalize(x: Array, residual: Array, y: Array, affine: Array, relu: bool, channels: Array, room: Array) -> None:
+    period, length, floor = channels.shape[1], len(x) // len(channels), splat(0.0 if relu else -np.inf)
+    for run in range(len(channels)):
+        (center, scale, shift, _), end = _spread(affine, channels, run, room), (run + 1) * length
+        for start in range(run * length, end, period):
+            for place in range(0, min(period, end - start), LANES):
+                i, left = start + place, end - start - place
+                value = fma(
+                    load_first(pointer(x), i, left) - load(center, place), load(scale, place), load(shift, place)
+                )
+                if len(residual):
+                    value = value + load_first(pointer(residual), i, left)
+                store_first(pointer(y), i, at_least(value, floor), left)
+
+
+@kernel
+def _gradient_sums(
+    x: Array, y: Array, gradient: Array, passed: Array, centers: Array, sums: Array, channels: Array, room: Array
+) -> None:
+    period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
+    for run in range(len(channels)):
+        (center, total, weighted, _), end = _spread(centers, channels, run, room), (run + 1) * length
+        for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
+            _clear(total, weighted, period)
+            for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
+                for place in range(0, min(period, end - start), LANES):
+                    i, left = start + place, end - start - place
+                    value, offset = (
+                        load_first(pointer(gradient), i, left),
+                        load_first(pointer(x), i, left) - load(center, place),
+                    )
+                    if len(y):
+                        value = where_greater(load_first(pointer(y), i, left), zero, value, zero)
+                        store_first(pointer(passed), i, value, left)
+                    store(total, place, load(total, place) + value)
+                    store(weighted, place, fma(value, offset, load(weighted, place)))
+            _flush(total, weighted, channels, run, sums)
+
+
+@kernel
+def _input_gradient(x: Array, gradient: Array, x_gradient: Array, factors: Array, channels: Array, room: Array) -> None:
+    period, length = channels.shape[1], len(x) // len(channels)
+    for run in range(len(channels)):
+        (center, slope, shift, scale), end = _spread(factors, channels, run, room), (run + 1) * length
+        for start in range(run * length, end, period):
+            for place in range(0, min(period, end - start), LANES):
+                i, left = start + place, end - start - place
+                offset = load_first(pointer(x), i, left) - load(center, place)
+                correction = fma(offset, load(slope, place), load(shift, place))
+                store_first(
+                    pointer(x_gradient),
+                    i,
+                    fma(load_first(pointer(gradient), i, left), load(scale, place), correction),
+                    left,
+                )

@@ -1,0 +1,48 @@
+"""The dense layer's three products.
+
+Activations have the batch innermost, so the weights are broadcast from where they lie and never repacked.
+"""
+
+import functools
+
+import numpy as np
+
+from distnn.kernels import tiles
+from distnn.kernels.layout import memory_of
+from distnn.kernels.memory import FLOAT, Array, empty
+from distnn.kernels.product import Groups, Part, Product, table
+
+_ROWS, _COLUMNS = (0, 1), (1, 0)
+
+
+def dense(x: Array, weight: Array, bias: Array | None = None, relu: bool = False) -> Array:
+    """`x @ weight.T + bias`, for two matrices."""
+    return _multiply(weight, x.T, bias, relu).T
+
+
+def dense_input_gradient(gradient: Array, weight: Array) -> Array:
+    return _multiply(weight.T, gradient.T).T
+
+
+def dense_weight_gradient(x: Array, gradient: Array, out: Array | None = None) -> Array:
+    return _multiply(gradient.T, x, out=out)
+
+
+def _multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False, out: Array | None = None) -> Array:
+    """`a @ b + bias[:, None]`, in C order."""
+    if a.dtype == np.float64 or b.dtype == np.float64 or not a.size or not b.size:
+        c = a @ b if bias is None else a @ b + bias[:, None]
+        return np.maximum(c, 0) if relu else c
+    (rows, depth), columns, is_transposed = a.shape, b.shape[1], not a.flags.c_contiguous
+    c = out if out is not None and out.flags.c_contiguous else empty((rows, columns))
+    operands = memory_of(a, _COLUMNS if is_transposed else _ROWS), memory_of(b, _ROWS), c.reshape(-1)
+    bias = None if bias is None else np.ascontiguousarray(bias, FLOAT)
+    _product(rows, depth, columns, is_transposed)(*operands, empty((tiles.ROOM,)), bias, relu)
+    return c
+
+
+@functools.lru_cache(512)
+def _product(rows: int, depth: int, columns: int, a_is_transposed: bool) -> Product:
+    per_row, per_step = (1, rows) if a_is_transposed else (depth, 1)
+    axes = (range(rows), per_row, columns), (range(depth), per_step, columns), (range(columns), 1, 1)
+    return Product(tiles.LANES_ALONG_COLUMNS, [Part(*map(table, axes))], Groups(), bias_by_row=True)

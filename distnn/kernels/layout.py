@@ -1,0 +1,136 @@
+"""Memory orders. An array always has its logical shape; a kernel asks for the order that it needs.
+
+An activation stays in one kernel's order until another needs a different one, so most requests copy nothing.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from distnn.kernels.jit import kernel
+from distnn.kernels.memory import FLOAT, Array, axis_order, empty
+from distnn.kernels.vectors import LANES, advance, pointer, transpose_square
+
+# The logical axes from outermost to innermost.
+Order = tuple[int, ...]
+CHANNELS_LAST: Order = (0, 2, 3, 1)
+BATCH_LAST: Order = (1, 2, 3, 0)
+
+
+def is_in_order(array: Array, order: Order) -> bool:
+    return array.transpose(order).flags.c_contiguous
+
+
+def image_order(x: Array) -> Order:
+    """The order in which to work on (N, C, H, W) when either will do: the one it has, or else the wider."""
+    wider, narrower = (CHANNELS_LAST, BATCH_LAST) if x.shape[1] >= x.shape[0] else (BATCH_LAST, CHANNELS_LAST)
+    return narrower if x.shape[narrower[-1]] >= LANES // 2 and is_in_order(x, narrower) else wider
+
+
+def memory_of(array: Array, order: Order) -> Array:
+    """The float32 values of `array`, flat and in `order`: its own memory if that is how it lies, else a copy."""
+    permuted = array.transpose(order)
+    if permuted.flags.c_contiguous and permuted.dtype == FLOAT:
+        return permuted.reshape(-1)
+    memory = empty((array.size,))
+    _copy_into(memory, permuted)
+    return memory
+
+
+def in_order(array: Array, order: Order) -> Array:
+    """`array` itself if it lies in `order` or is not float32, else a copy that does."""
+    if array.dtype != FLOAT or is_in_order(array, order):
+        return array
+    copy, memory = allocate(array.shape, order)
+    _copy_into(memory, array.transpose(order))
+    return copy
+
+
+def zero_padded(array: Array, shape: tuple[int, ...], order: Order, at: tuple[int, int] = (0, 0)) -> Array:
+    """`array` enlarged with zeros along its first two axes, in which it then starts `at`."""
+    if array.shape == shape:
+        return array
+    padded = allocate(shape, order)[0] if array.dtype == FLOAT else np.empty(shape, array.dtype)
+    padded.fill(0)
+    padded[at[0] : at[0] + array.shape[0], at[1] : at[1] + array.shape[1]] = array
+    return padded
+
+
+def _copy_into(memory: Array, array: Array) -> None:
+    """Write `array` to flat `memory` in C order."""
+    plan = _transposition(array.shape, array.strides) if array.dtype == FLOAT else None
+    if plan is None:
+        memory.reshape(array.shape)[...] = array
+    else:
+        _transpose(array.transpose(axis_order(array)).reshape(-1), memory, *plan)
+
+
+def allocate(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
+    """A new array in `order`, and its flat memory."""
+    memory = empty((math.prod(shape),))
+    permuted_shape, inverse = _permuted(shape, order)
+    return memory.reshape(permuted_shape).transpose(inverse), memory
+
+
+def strides_in(shape: tuple[int, ...], order: Order) -> list[int]:
+    """The step, in elements, along each logical axis of an array that lies in `order`."""
+    return [math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
+
+
+@functools.lru_cache(1024)
+def _permuted(shape: tuple[int, ...], order: Order) -> tuple[tuple[int, ...], Order]:
+    return tuple(shape[axis] for axis in order), tuple(order.index(axis) for axis in range(len(order)))
+
+
+@functools.lru_cache(1024)
+def _transposition(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """See a copy to C order as a stack of matrix transpositions, if it is one and its source has no gaps."""
+    axes: list[tuple[int, int, int]] = []  # Length, source stride and target stride, with neighbours merged.
+    for axis in reversed(range(len(shape))):
+        length, stride = shape[axis], byte_strides[axis] // FLOAT.itemsize
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = (axes[-1][0] * length, *axes[-1][1:])
+        elif length != 1:
+            axes.append((length, stride, math.prod(shape[axis + 1 :])))
+    by_source = sorted(axes, key=lambda axis: axis[1])
+    has_gaps = any(axis[1] != math.prod(inner[0] for inner in by_source[:i]) for i, axis in enumerate(by_source))
+    if has_gaps or len(axes) not in (2, 3) or by_source[0] is axes[0] or 0 in shape:
+        return None
+    (rows, source_pitch, _), (columns, _, target_pitch) = axes[0], by_source[0]
+    stack = next((axis for axis in axes[1:] if axis is not by_source[0]), (1, 0, 0))
+    return rows, columns, source_pitch, target_pitch, *stack
+
+
+@kernel
+def _transpose(
+    source: Array,
+    target: Array,
+    rows: int,
+    columns: int,
+    source_pitch: int,
+    target_pitch: int,
+    matrices: int,
+    source_step: int,
+    target_step: int,
+) -> None:
+    band = 64  # Rows taken together, so that whole cache lines are written while the lines being read stay cached.
+    for matrix in range(matrices):
+        read, write = advance(pointer(source), matrix * source_step), advance(pointer(target), matrix * target_step)
+        if rows < LANES or columns < LANES:
+            for column in range(columns):
+                for row in range(rows):
+                    write[column * target_pitch + row] = read[row * source_pitch + column]
+            continue
+        for top in range(0, rows, band):
+            for left in range(0, columns, LANES):
+                column = min(left, columns - LANES)  # The last square overlaps the one before.
+                for first in range(top, min(top + band, rows), LANES):
+                    row = min(first, rows - LANES)
+                    square = advance(read, row * source_pitch + column)
+                    transpose_square(square, source_pitch, advance(write, column * target_pitch + row), target_pitch)
+
+
+def as_float(array: Array) -> Array:
+    """Floats as they are, and integers or booleans as float32."""
+    return array if array.dtype.kind == "f" else array.astype(np.float32)

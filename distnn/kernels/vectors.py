@@ -1,0 +1,222 @@
+"""Explicit SIMD for kernels: a vector of float32 as wide as this CPU's registers, and raw pointers to load it from.
+
+LLVM lowers these to whatever the CPU has, so a kernel is correct everywhere. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4
+REGISTERS = 32 if "+avx512f" in _features or "+neon" in _features else 16
+
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
+
+
+class _VectorType(types.Type):
+    pass
+
+
+vector = _VectorType("distnn.vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, VECTOR)
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    type_callable(function)(lambda context: lambda left, right: vector if left == right == vector else None)
+    lower_builtin(function, _VectorType, _VectorType)(lambda _, builder, __, args: getattr(builder, instruction)(*args))
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+
+
+def emit_load(builder: Any, address: Any) -> Any:
+    return builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=4)
+
+
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(address, VECTOR.as_pointer()), align=4)
+
+
+def emit_at_least(builder: Any, value: Any, floor: Any) -> Any:
+    """The greater of the two, but NaN stays NaN."""
+    return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
+    return builder.call(function, args)
+
+
+def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.Constant(_INTS, lanes))
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, _INT(0))
+    return _shuffle(builder, single, single, [0] * LANES)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), _splat(builder, builder.trunc(count, _INT)))
+
+
+@intrinsic
+def pointer(_: Any, array: Any) -> Any:
+    """The address of an array's first element. Indexing it skips numba's handling of negative indices."""
+    return types.CPointer(array.dtype)(
+        array
+    ), lambda ctx, builder, _, args: ctx.make_array(array)(ctx, builder, *args).data
+
+
+@intrinsic
+def advance(_: Any, address: Any, elements: Any) -> Any:
+    return address(address, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic(prefer_literal=True)
+def local(_: Any, example: Any, count: Any) -> Any:
+    """Uninitialised room for a constant `count` of values like `example`. With constant indices it is registers."""
+    item = types.unliteral(example)
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        with builder.goto_entry_block():
+            room = builder.alloca(ir.ArrayType(context.get_value_type(item), count.literal_value))
+        return builder.gep(room, [_INT(0), _INT(0)])
+
+    return types.CPointer(item)(item, count), emit
+
+
+@intrinsic
+def splat(_: Any, scalar: Any) -> Any:
+    return vector(types.float32), lambda _, builder, __, args: _splat(builder, args[0])
+
+
+@intrinsic
+def load(_: Any, address: Any, index: Any) -> Any:
+    return vector(address, types.intp), lambda _, builder, __, args: emit_load(builder, builder.gep(args[0], [args[1]]))
+
+
+@intrinsic
+def store(_: Any, address: Any, index: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        emit_store(builder, builder.gep(args[0], [args[1]]), args[2])
+
+    return types.void(address, types.intp, vector), emit
+
+
+@intrinsic
+def load_first(_: Any, address: Any, index: Any, count: Any) -> Any:
+    """Load at most `count` values, with zeros after them."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        source, result = builder.gep(args[0], [args[1]]), cgutils.alloca_once(builder, VECTOR)
+        with builder.if_else(builder.icmp_signed(">=", args[2], args[2].type(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(emit_load(builder, source), result)
+            with part:
+                operands = builder.bitcast(source, VECTOR.as_pointer()), _INT(4), _first_lanes(builder, args[2])
+                builder.store(
+                    _call(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, *operands, VECTOR(None)), result
+                )
+        return builder.load(result)
+
+    return vector(address, types.intp, types.intp), emit
+
+
+@intrinsic
+def store_first(_: Any, address: Any, index: Any, value: Any, count: Any) -> Any:
+    """Store at most `count` values."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        target = builder.gep(args[0], [args[1]])
+        with builder.if_else(builder.icmp_signed(">=", args[3], args[3].type(LANES)), likely=True) as (whole, part):
+            with whole:
+                emit_store(builder, target, args[2])
+            with part:
+                operands = builder.bitcast(target, VECTOR.as_pointer()), _INT(4), _first_lanes(builder, args[3])
+                _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), args[2], *operands)
+
+    return types.void(address, types.intp, vector, types.intp), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any, index: Any) -> Any:
+    """Start fetching a cache line. Any address will do, valid or not."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        target = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, _INT(0), _INT(2), _INT(1))
+
+    return types.void(address, types.intp), emit
+
+
+@intrinsic
+def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    name = f"llvm.fmuladd.v{LANES}f32"
+    return vector(vector, vector, vector), lambda _, builder, __, args: _call(builder, name, VECTOR, *args)
+
+
+@intrinsic
+def at_least(_: Any, value: Any, floor: Any) -> Any:
+    return vector(vector, vector), lambda _, builder, __, args: emit_at_least(builder, *args)
+
+
+def _chooser(comparison: str) -> Any:
+    @intrinsic
+    def choose(_: Any, left: Any, right: Any, if_so: Any, otherwise: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(comparison, *args[:2]), *args[2:])
+
+        return vector(vector, vector, vector, vector), emit
+
+    return choose
+
+
+# Lane by lane: `if_so` where the comparison of `left` and `right` holds, else `otherwise`. It never holds for NaN.
+where_greater, where_equal = _chooser(">"), _chooser("==")
+
+
+@intrinsic
+def sum_lanes(_: Any, value: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        total, half = args[0], LANES
+        while half := half // 2:
+            total = builder.fadd(total, _shuffle(builder, total, total, [lane ^ half for lane in range(LANES)]))
+        return builder.extract_element(total, _INT(0))
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def transpose_square(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
+    """Copy LANES x LANES values, transposed."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        def row(base: Any, pitch: Any, index: int) -> Any:
+            return builder.gep(base, [builder.mul(pitch, pitch.type(index))])
+
+        rows, half = [emit_load(builder, row(args[0], args[1], index)) for index in range(LANES)], LANES
+        while half := half // 2:
+            low = [lane - half + LANES if lane & half else lane for lane in range(LANES)]
+            high = [lane + half for lane in low]
+            rows = [_shuffle(builder, rows[i & ~half], rows[i | half], high if i & half else low) for i in range(LANES)]
+        for index, value in enumerate(rows):
+            emit_store(builder, row(args[2], args[3], index), value)
+
+    return types.void(source, types.intp, target, types.intp), emit

@@ -1,0 +1,64 @@
+"""Batch-norm layers."""
+
+import numpy as np
+
+from distnn.autodiff.batch_norm import batch_norm
+from distnn.autodiff.field import DifferentiableField, ShapeError, parameter
+from distnn.autodiff.sliding import whole_number
+from distnn.kernels.memory import Array
+from distnn.nn.module import Module
+
+
+class BatchNorm(Module):
+    """Normalises each channel by the statistics of this replica's batch, or by its running ones if frozen or evaluating."""
+
+    _shapes: dict[int, str]
+    running_mean: Array | None = None
+    running_var: Array | None = None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__()
+        if momentum is None or not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must be a number from 0 to 1, not {momentum}.")
+        self.num_features = whole_number(num_features, "num_features")
+        self.eps = eps
+        self.momentum = momentum
+        self.weight = parameter(np.ones(num_features)) if affine else None
+        self.bias = parameter(np.zeros(num_features)) if affine else None
+        if track_running_stats:
+            self.register_buffer("running_mean", np.zeros(num_features))
+            self.register_buffer("running_var", np.ones(num_features))
+
+    @property
+    def uses_running_statistics(self) -> bool:
+        return self.running_mean is not None and (self.frozen or not self.training)
+
+    def forward(
+        self, x: DifferentiableField, *, residual: DifferentiableField | None = None, relu: bool = False
+    ) -> DifferentiableField:
+        if x.ndim not in self._shapes or x.shape[1] != self.num_features:
+            expected = " or ".join(self._shapes.values()).format(self.num_features)
+            raise ShapeError(f"Expected an input of shape {expected}, but got {x.shape}.")
+        state = self.running_mean, self.running_var, self.weight, self.bias
+        return batch_norm(
+            x, *state, not self.uses_running_statistics, self.momentum, self.eps, residual=residual, relu=relu
+        )
+
+
+class BatchNorm1d(BatchNorm):
+    """Batch norm for (N, C) or (N, C, L)."""
+
+    _shapes = {2: "(N, {0})", 3: "(N, {0}, L)"}  # noqa: RUF012
+
+
+class BatchNorm2d(BatchNorm):
+    """Batch norm for (N, C, H, W)."""
+
+    _shapes = {4: "(N, {0}, H, W)"}  # noqa: RUF012

@@ -1,0 +1,53 @@
+"""Runs neighbouring layers as one op, which spares passes over memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distnn.autodiff.field import DifferentiableField, constant, recording
+from distnn.kernels.memory import empty_like
+from distnn.nn.activations import ReLU
+from distnn.nn.batch_norm import BatchNorm, BatchNorm2d
+from distnn.nn.convolution import Conv1d, Conv2d
+from distnn.nn.linear import Linear
+from distnn.nn.module import Module
+
+# Known by their `forward`, so that a subclass which overrides it is left alone.
+_TAKE_RELU = (Linear.forward, Conv1d.forward, Conv2d.forward, BatchNorm.forward)
+
+
+def run_in_turn(layers: Sequence[Module], x: Any) -> Any:
+    """Feed each layer the output of the one before."""
+    kinds, index = [getattr(type(layer), "forward", None) for layer in layers] + [None], 0
+    while index < len(layers):
+        is_folded = kinds[index] is Conv2d.forward and kinds[index + 1] is BatchNorm.forward
+        last = index + is_folded
+        relu = kinds[last] in _TAKE_RELU and kinds[last + 1] is ReLU.forward
+        if is_folded:
+            x = convolve_and_normalize(layers[index], layers[last], x, relu=relu)
+        else:
+            x = layers[index](x, relu=True) if relu else layers[index](x)
+        index = last + 1 + relu
+    return x
+
+
+def convolve_and_normalize(
+    conv: Any, norm: Any, x: DifferentiableField, residual: DifferentiableField | None = None, relu: bool = False
+) -> DifferentiableField:
+    """relu(norm(conv(x)) + residual), for any two layers. Scoring folds batch norm into the convolution's weights."""
+    if type(norm).forward is not BatchNorm.forward:
+        y = norm(conv(x)) if residual is None else norm(conv(x)) + residual
+        return ReLU()(y) if relu else y
+    if recording.enabled or residual is not None or not _can_fold(conv, norm, x):
+        return norm(conv(x), residual=residual, relu=relu)
+    scale = (1 if norm.weight is None else norm.weight.forward) / np.sqrt(norm.running_var + norm.eps)
+    shift = ((0 if conv.bias is None else conv.bias.forward) - norm.running_mean) * scale
+    weight = np.multiply(conv.weight.forward, scale[:, None, None, None], out=empty_like(conv.weight.forward))
+    return conv.convolve(x, constant(weight), constant(shift if norm.bias is None else shift + norm.bias.forward), relu)
+
+
+def _can_fold(conv: Any, norm: Any, x: DifferentiableField) -> bool:
+    """False for mismatched shapes too, which leaves their errors to the layers."""
+    is_pair = type(conv).forward is Conv2d.forward and isinstance(norm, BatchNorm2d) and norm.uses_running_statistics
+    return is_pair and len(x.shape) == 4 and (x.shape[1], conv.out_channels) == (conv.in_channels, norm.num_features)

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import torch
+
+# An S3 client must never look for credentials anywhere but in the test that starts it.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: run scripts/test --all"))
