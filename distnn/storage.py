@@ -109,11 +109,16 @@ def write_atomically(location: Location) -> Iterator[BinaryIO]:
     Missing folders are made. Until then, and after any failure, a file that was there stays whole.
     """
     system, path = resolve(location)
-    if system.get_file_info(path).type == fs.FileType.Directory:
+    local = isinstance(system, fs.LocalFileSystem)
+    if local:
+        path = os.path.realpath(path)  # Write through a link, which a rename would replace.
+    kind = system.get_file_info(path).type
+    if kind == fs.FileType.Directory:
         raise IsADirectoryError(errno.EISDIR, "Expected a file's name, but found a folder", os.fspath(location))
+    if kind == fs.FileType.Unknown:
+        raise ValueError(f"Cannot write '{location}': it is a device or a pipe. Give the name of a file.")
     folder = os.path.dirname(path)
     partial = os.path.join(folder, f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-    local = isinstance(system, fs.LocalFileSystem)
     try:
         if system.type_name not in ("s3", "gcs", "abfs"):  # An object store needs no folders, and may forbid them.
             system.create_dir(folder)

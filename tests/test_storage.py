@@ -87,3 +87,12 @@ def test_folders_and_unknown_schemes_are_refused(tmp_path):
         write(tmp_path, b"")
     with pytest.raises(ValueError, match="Cannot open 'nosuch://a/b'"):
         storage.read_bytes("nosuch://a/b")
+
+
+def test_a_link_is_followed_and_a_pipe_is_not_replaced(tmp_path):
+    (tmp_path / "latest").symlink_to("model")
+    write(tmp_path / "latest", b"new")
+    assert (tmp_path / "model").read_bytes() == b"new"
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="a device or a pipe"):
+        write(tmp_path / "pipe", b"")

@@ -66,9 +66,7 @@ class Normalize(Transform):
     def __call__(self, batch: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         batch, channels = self._numbers(batch), max(len(self.mean), len(self.std))
         if batch.ndim < 2 or channels not in (1, batch.shape[1]):
-            raise ValueError(
-                f"{self!r} is for {channels} channels on axis 1, but the batch has shape {batch.shape}."
-            )
+            raise ValueError(f"{self!r} is for {channels} channels on axis 1, but the batch has shape {batch.shape}.")
         return kernels.normalize(batch, np.array(self.mean, np.float32), np.array(self.std, np.float32))
 
 

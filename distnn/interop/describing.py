@@ -14,8 +14,8 @@ import numpy as np
 from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.names import class_name, stock_functions
 from distnn.kernels.memory import Scratch
-from distnn.kernels.window import Window
 from distnn.nn.module import Module
+from distnn.nn.regularizers import Regularizer
 
 MAX_DEPTH = 100
 MAX_OBJECTS = 1_000_000
@@ -60,8 +60,8 @@ class _Describer:
             return {kind.__name__: each(sorted(value, key=repr))}
         if kind in (slice, range):
             return {kind.__name__: each([value.start, value.stop, value.step])}
-        if kind is Window:
-            return {"window": each(value)}
+        if kind is Regularizer:
+            return {"regularizer": each([value.l1, value.l2])}
         if kind in (dict, OrderedDict):
             items = [self.value(item, f"{path}.{key}", depth + 1) for key, item in value.items()]
             return {"dict": list(zip(each(value), items))}
@@ -101,8 +101,8 @@ class _Describer:
         what = f"an array of {value.dtype}" if kind is np.ndarray else f"a {kind.__name__}"
         raise TypeError(
             f"Cannot save the attribute '{path}', {what}. A model file holds layers, parameters, numeric arrays, "
-            "distnn's own functions, numbers, strings, and lists, tuples, sets and dicts of those. Turn it into one of "
-            "them or into a method, or leave it out with __getstate__."
+            "distnn's own functions and regularizers, numbers, strings, and lists, tuples, sets and dicts of those. "
+            "Turn it into one of them or into a method, or leave it out with __getstate__."
         )
 
     def _store(self, array: np.ndarray, path: str) -> str:

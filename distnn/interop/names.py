@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from distnn import autodiff
 from distnn.nn import functional
@@ -10,10 +11,9 @@ from distnn.nn.module import Module
 
 
 def class_name(cls: type) -> str:
-    """`module:Class`. A stock class goes by its public package, so that its source file is free to move."""
-    package = ".".join(cls.__module__.split(".")[:2])
-    is_public = package.startswith("distnn.") and getattr(sys.modules.get(package), cls.__qualname__, None) is cls
-    return f"{package if is_public else cls.__module__}:{cls.__qualname__}"
+    """`module:Class`. A stock class goes by its package, so that its source file is free to move."""
+    parts = cls.__module__.split(".")
+    return f"{'.'.join(parts[:2] if parts[0] == 'distnn' else parts)}:{cls.__qualname__}"
 
 
 def find_class(name: str) -> type:
@@ -35,7 +35,7 @@ def find_class(name: str) -> type:
     return current if current in found else found[-1]
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: Any) -> Iterator[type]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)

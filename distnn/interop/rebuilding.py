@@ -9,12 +9,12 @@ from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.describing import DTYPES, MAX_DEPTH, MAX_OBJECTS
 from distnn.interop.names import find_class, stock_functions
 from distnn.kernels.memory import Scratch, arranged
-from distnn.kernels.window import Window
 from distnn.nn.flat import weight_order
 from distnn.nn.module import Module
+from distnn.nn.regularizers import Regularizer
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_RECORDS = {"slice": slice, "range": range, "window": Window}
+_RECORDS = {"slice": slice, "range": range, "regularizer": Regularizer}
 
 
 def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:

@@ -33,7 +33,7 @@ def pad(images: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 def crop(images: np.ndarray, tops: np.ndarray, lefts: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A copy of one window of each image, from that image's own origin."""
-    windows = sliding_window_view(images, size, axis=(-2, -1))  # type: ignore[call-overload]
+    windows = sliding_window_view(images, size, axis=(-2, -1))
     return windows[np.arange(len(images)), ..., tops, lefts, :, :]
 
 

@@ -11,6 +11,7 @@ from pyspark.sql.types import BinaryType, LongType, StringType, StructField, Str
 from distnn import storage
 from distnn.data.decoding import decode
 from distnn.data.image_folder import list_image_folder
+from distnn.spark.shipping import ship_distnn
 
 _BATCH_BYTES = 16 << 20
 
@@ -33,6 +34,7 @@ def read_image_folder(
         fields += [StructField("label", LongType(), metadata={"classes": folder.classes})]
         fields += [StructField("class_name", StringType())]
         columns += [folder.labels, [folder.classes[label] for label in folder.labels]]  # type: ignore[list-item]
+    ship_distnn(spark, check=False)
     files = spark.createDataFrame(list(zip(*columns)), StructType(fields))
     read = functools.partial(_read_images, skip_corrupt=skip_corrupt)
     return files.mapInArrow(read, StructType([*fields, StructField("features", BinaryType())]))
