@@ -51,7 +51,8 @@ def concatenate(parts: Sequence[Values]) -> Values:
     if len(arrays) == len(parts):
         return np.concatenate(arrays)
     if arrays:
-        nonzeros = sum(int(np.count_nonzero(getattr(part, "values", part))) for part in parts)
+        nonzeros = sum(len(part.values) for part in parts if isinstance(part, SparseRows))
+        nonzeros += int(sum(map(np.count_nonzero, arrays)))
         if not suits_sparse(math.prod(arrays[0].shape[1:]), nonzeros, sum(map(len, parts))):
             return np.concatenate([to_dense(part, arrays[0].shape[1:]) for part in parts])
     sparse = [to_sparse(part) for part in parts]

@@ -50,7 +50,7 @@ def _names(given: Names | None) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"Columns are given by name, not as {type(name).__name__}. Add one with withColumn first.")
-    return names  # type: ignore[return-value]
+    return names
 
 
 def _checked_field(df: DataFrame, name: str, argument: str) -> T.StructField:

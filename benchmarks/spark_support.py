@@ -1,0 +1,106 @@
+"""What the benchmarks on Spark share: a session, cached frames, the recipe, and the workers' memory."""
+
+import contextlib
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from distnn import data, manual_seed, models, nn, optim
+from distnn.spark import SparkTrainer
+from distnn.spark.session import local_session
+
+MODELS = {"mlp": lambda: models.mlp([784, 256, 128, 10]), "lenet5": models.lenet5, "resnet20": models.cifar_resnet}
+SHAPES = {"mlp": (784,), "lenet5": (1, 28, 28), "resnet20": (3, 32, 32)}
+FASHION_MNIST = "/usr/share/datasets/fashion-mnist"  # Where Debian's dataset-fashion-mnist puts it.
+BATCH_SIZE, LR, MOMENTUM = 128, 0.05, 0.9
+
+
+def add_data_arguments(parser):
+    parser.add_argument("--data", default=FASHION_MNIST, help="folder of Fashion-MNIST's IDX files")
+    parser.add_argument("--rows", type=int, default=60_000, help="training rows to use")
+
+
+def load_fashion(args):
+    (x, y), test = data.load_mnist(args.data)
+    return (x[: args.rows], y[: args.rows]), test
+
+
+def random_rows(name, count):
+    rng = np.random.default_rng(0)
+    return rng.random((count, *SHAPES[name]), np.float32), rng.integers(0, 10, count)
+
+
+@contextlib.contextmanager
+def session(cores=2):
+    """Other processes that start within it can import the benchmarks."""
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    with local_session(cores) as spark:
+        yield spark
+
+
+@contextlib.contextmanager
+def cached_frame(spark, parts, convert=lambda df: df):
+    """Some `(x, y)` pairs as a cached frame of flat `features` and a `label`, in two or more partitions."""
+    with tempfile.TemporaryDirectory() as folder:
+        halves = (half for x, y in parts for half in zip(np.array_split(x, 2), np.array_split(y, 2)))
+        for index, (x, y) in enumerate(halves):
+            table = pa.table({"features": pa.FixedSizeListArray.from_arrays(x.ravel(), x[0].size), "label": y})
+            pq.write_table(table, f"{folder}/{index}.parquet", row_group_size=4096, use_dictionary=False)
+        df = convert(spark.read.parquet(folder)).cache()
+        df.count()
+        try:
+            yield df
+        finally:
+            df.unpersist(blocking=True)
+
+
+def make_trainer(name, **options):
+    manual_seed(0)
+    options = {"batch_size": BATCH_SIZE, "replicas": 2, "progress": False, **options}
+    return SparkTrainer(MODELS[name](), nn.CrossEntropyLoss(), optim.SGD(lr=LR, momentum=MOMENTUM), **options)
+
+
+def timed(action, *args, **options):
+    """The result, and the seconds that it took."""
+    start = time.perf_counter()
+    result = action(*args, **options)
+    return result, time.perf_counter() - start
+
+
+def steady_rate(rows, epoch_seconds):
+    """Samples a second after the first epoch, if there is more than one."""
+    steady = epoch_seconds[1:] or epoch_seconds
+    return rows * len(steady) / sum(steady)
+
+
+def accuracy(outputs, labels):
+    return 100 * float(np.mean(outputs.argmax(axis=1) == labels))
+
+
+def worker_processes():
+    """The Python workers of this process's Spark, and their daemons. Linux only."""
+    found, parents = [], [os.getpid()]
+    while parents:
+        for listing in Path(f"/proc/{parents.pop()}/task").glob("*/children"):
+            with contextlib.suppress(OSError):  # Threads and processes come and go.
+                children = list(map(int, listing.read_text().split()))
+                parents += children
+                found += [pid for pid in children if b"pyspark.daemon" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return found
+
+
+def peak_mib(pids):
+    """The most resident memory that any one of the processes has had, since `reset_peaks`."""
+    lines = (line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return max(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def reset_peaks(pids):
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
