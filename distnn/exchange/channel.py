@@ -33,7 +33,7 @@ class Channel:
         self.name = name
         self.timeout_s = timeout_s
         self.local = sock.family == socket.AF_UNIX  # Both ends are on one host, so they can share memory.
-        self.own_host = "127.0.0.1" if self.local else sock.getsockname()[0]
+        self.own_host = ""  # Set by `connect`: an address at which others can reach this end's host.
         self.fd = sock.fileno()
         self.closed = False
         self.encrypted = False

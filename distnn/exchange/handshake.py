@@ -8,7 +8,7 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
@@ -40,9 +40,10 @@ def connect(
     handshake_s = min(timeout_s, HANDSHAKE_S)
     try:
         sock = _connect_locally(address, handshake_s) or socket.create_connection(address[:2], handshake_s)
+        channel = Channel(sock, str(address), handshake_s)
+        channel.own_host = _route_to(address) if channel.local else sock.getsockname()[0]
     except OSError as error:
         raise ChannelError(f"Could not connect to {address}: {error}.") from None
-    channel = Channel(sock, str(address), handshake_s)
     try:
         if on_open:
             on_open(channel)
@@ -76,6 +77,20 @@ def admit(channel: Channel, credentials: Credentials, tls: ssl.SSLContext | None
     transcript = _transcript(channel, nonce, challenge)
     _check(channel, proof, credentials.proof(b"client" + transcript))
     channel.write(credentials.proof(b"server" + transcript))
+
+
+def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """A socket's family and address, IPv4 first, as the JVM resolves the same name."""
+    family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda info: info[0])
+    return family, where
+
+
+def _route_to(address: Address) -> str:
+    """The address that a TCP connection would come from. Connecting a UDP socket sends nothing."""
+    family, where = resolve(address.host, address.port)
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect(where)
+        return sock.getsockname()[0]
 
 
 def _transcript(channel: Channel, nonce: bytes | bytearray, challenge: bytes | bytearray) -> bytes:

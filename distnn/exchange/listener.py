@@ -14,7 +14,7 @@ import time
 from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
 from distnn.exchange.errors import ChannelError
-from distnn.exchange.handshake import HANDSHAKE_S, Address, admit
+from distnn.exchange.handshake import HANDSHAKE_S, Address, admit, resolve
 
 logger = logging.getLogger("distnn")
 
@@ -152,8 +152,7 @@ class Listener:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        # IPv4 first, as the JVM resolves the same name.
-        family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda info: info[0])
+        family, where = resolve(host, port)
         return socket.create_server(where, family=family, backlog=_BACKLOG)
     except OSError as error:
         raise ChannelError(f"Could not listen on {Address(host, port)}: {error}.") from None

@@ -24,6 +24,13 @@ task_sum.add(gradients[1:], tallies[1:])
 sys.stdin.read()
 """
 
+BESIDE_THE_DRIVER = """
+from distnn.exchange import Credentials, Listener, connect
+credentials = Credentials.create()
+channel = connect(Listener(credentials, "192.0.2.1").address, credentials, 30)
+print(channel.local, channel.own_host)
+"""
+
 
 def shared_mappings():
     return Path("/proc/self/maps").read_text().count("memfd:distnn")
@@ -50,9 +57,19 @@ def test_a_killed_peer_is_named_and_leaves_no_shared_memory():
     assert shared_mappings() == mappings and os.listdir("/dev/shm") == files
 
 
-def test_another_network_namespace_counts_as_another_host():
-    if subprocess.run(["sh", "-c", "unshare --net true"], capture_output=True).returncode:
-        pytest.skip("needs the right to make a network namespace")
+@pytest.fixture
+def namespaces():
+    if subprocess.run(["sh", "-c", "unshare --net ip link"], capture_output=True).returncode:
+        pytest.skip("needs iproute2 and the right to make a network namespace")
+
+
+def test_a_task_beside_the_driver_offers_its_peers_an_address_other_than_loopback(namespaces):
+    setup = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@"'
+    command = ["unshare", "--net", "sh", "-c", setup, "sh", sys.executable, "-c", BESIDE_THE_DRIVER]
+    assert subprocess.check_output(command, text=True).split() == ["True", "192.0.2.1"]
+
+
+def test_another_network_namespace_counts_as_another_host(namespaces):
     program = "import socket, sys; sys.exit(socket.socket(socket.AF_UNIX).connect_ex('\\0' + sys.argv[1]))"
     with Listener(Credentials.create(), HOST) as listener:
         command = [sys.executable, "-c", program, listener.address.local_name]
