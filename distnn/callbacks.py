@@ -27,7 +27,7 @@ class Callback:
     stopping = False
 
     def on_fit_begin(self) -> None:
-        """Called once in each `fit`, after a checkpoint's state has been loaded."""
+        """Called first in each `fit`. A run that resumes calls `load_state_dict` next."""
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
         """Called once for each epoch, whatever is relaunched, with the record that `history.epochs` gets."""
@@ -44,7 +44,7 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` gave when a run resumes. An empty state begins a new run."""
+        """Takes back what `state_dict` gave, when a run resumes."""
 
 
 class EarlyStopping(Callback):
@@ -74,7 +74,7 @@ class EarlyStopping(Callback):
         self.min_delta = min_delta
         self.mode = self._mode_of(monitor) if mode == "auto" else mode
         self.restore_best_weights = restore_best_weights
-        self.load_state_dict({})
+        self.on_fit_begin()
 
     def _mode_of(self, monitor: str) -> str:
         if any(word in monitor for word in self._LOWER_IS_BETTER):
@@ -84,14 +84,12 @@ class EarlyStopping(Callback):
         raise ValueError(f"Is a higher or a lower {monitor!r} better? Pass mode='max' or mode='min'.")
 
     def on_fit_begin(self) -> None:
-        self._stop_if_stale()
+        self.best: float | None = None
+        self.best_epoch: int | None = None
+        self._stale_epochs = 0
+        self._best_weights: dict[str, Any] = {}
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
-        if self.monitor not in record:
-            raise ValueError(
-                f"EarlyStopping monitors {self.monitor!r}, but an epoch's record has only {', '.join(record)}. "
-                "Names that start with 'val_' need fit(validation=...), and a metric needs metrics=[...]."
-            )
         if self._improves(record[self.monitor]):
             self.best, self.best_epoch, self._stale_epochs = record[self.monitor], record["epoch"], 0
             self._best_weights = self.model.state_dict() if self.restore_best_weights else {}
@@ -120,11 +118,10 @@ class EarlyStopping(Callback):
         return {"monitor": self.monitor, **counts, **weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("monitor") != self.monitor:
-            state = {}
-        self.best: float | None = state.get("best")
-        self.best_epoch: int | None = state.get("best_epoch")
-        self._stale_epochs: int = state.get("stale_epochs", 0)
+        if state["monitor"] != self.monitor:
+            return
+        self.best, self.best_epoch, self._stale_epochs = state["best"], state["best_epoch"], state["stale_epochs"]
         self._best_weights = {
             name.removeprefix("weights."): array for name, array in state.items() if name.startswith("weights.")
         }
+        self._stop_if_stale()

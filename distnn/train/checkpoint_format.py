@@ -36,6 +36,7 @@ def encode(snapshot: Snapshot, fingerprint: Fingerprint) -> bytes:
             "replicas": snapshot.replicas,
             "records": snapshot.records,
             "callbacks": callback_values,
+            "seconds": snapshot.seconds,
         },
         default=_plain_number,
     )
@@ -73,6 +74,7 @@ def _snapshot(arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Sna
         [extras[str(index)] for index in range(len(extras))],
         description["records"],
         {name: values | under(f"callbacks/{name}/") for name, values in description["callbacks"].items()},
+        description["seconds"],
     )
 
 

@@ -5,7 +5,7 @@ import re
 
 from distnn import storage
 from distnn.train.checkpoint_format import DamagedCheckpoint, Fingerprint, decode, encode
-from distnn.train.snapshot import Snapshot
+from distnn.train.snapshot import Position, Snapshot
 
 logger = logging.getLogger("distnn")
 
@@ -19,7 +19,7 @@ class Checkpoints:
     def __init__(self, folder: storage.Location, keep: int) -> None:
         self.folder = folder
         self.keep = keep
-        self.saved_step: int | None = None
+        self._saved: Position | None = None
         self._damaged: set[str] = set()
 
     def load_newest(self) -> tuple[Snapshot, Fingerprint] | None:
@@ -36,7 +36,7 @@ class Checkpoints:
             except ValueError as error:
                 raise ValueError(f"Cannot resume from '{location}': {error}.") from None
             else:
-                self.saved_step = snapshot.position.step
+                self._saved = snapshot.position
                 return snapshot, fingerprint
         if self._damaged:
             raise ValueError(
@@ -67,13 +67,13 @@ class Checkpoints:
 
     def save(self, snapshot: Snapshot, fingerprint: Fingerprint) -> None:
         """Writes a checkpoint, and only then deletes older ones."""
-        if snapshot.position.step == self.saved_step:
+        if snapshot.position == self._saved:
             return
         name = f"step-{snapshot.position.step:012d}.safetensors"
         content = encode(snapshot, fingerprint)
         with storage.write_atomically(storage.join(self.folder, name)) as file:
             file.write(content)
-        self.saved_step = snapshot.position.step
+        self._saved = snapshot.position
         self._damaged.discard(name)
         sound = [name for name in self._list(_CHECKPOINT) if name not in self._damaged]
         for stale in [*sound[: -self.keep], *self._damaged, *self._list(_LEFTOVER)]:

@@ -23,38 +23,34 @@ class ProgressBar:
     `shown=None` shows it in a terminal or a notebook, but not in a log file.
     """
 
-    def __init__(self, start: Position, total_steps: int, epochs: int, batch_size: int, shown: bool | None) -> None:
-        if shown is None and "ipykernel" in sys.modules:
-            shown = True
-        self._epochs = epochs
-        self._batch_size = batch_size
-        self._first: tuple[int, float] | None = None
-        self._bar = tqdm(
-            desc=f"epoch {start.epoch + 1}/{epochs}",
-            initial=start.step,
-            total=total_steps,
-            disable=None if shown is None else not shown,
-            bar_format="{desc} {percentage:3.0f}%|{bar}|{postfix}",
-            dynamic_ncols=True,
-        )
+    def __init__(self, total_steps: int, epochs: int, batch_size: int, shown: bool | None) -> None:
+        self._shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if shown is None else shown
+        self._total_steps, self._epochs, self._batch_size = total_steps, epochs, batch_size
+        self._bar: tqdm | None = None
 
     def show(self, position: Position) -> None:
-        if self._bar.disable or position.step <= self._bar.n or not position.loss_weight:
+        if not self._shown or not position.loss_weight or (self._bar is not None and position.step <= self._bar.n):
             return
-        now = time.monotonic()
-        first_step, first_time = self._first = self._first or (position.step, now)  # Start-up is not part of the rate.
+        title = f"epoch {position.epoch + 1}/{self._epochs}"
         facts = [f"loss {position.loss_sum / position.loss_weight:.4f}"]
-        if position.step > first_step:
-            steps_per_s = (position.step - first_step) / (now - first_time)
-            left = tqdm.format_interval((self._bar.total - position.step) / steps_per_s)
+        if self._bar is None:  # Made after the first step, so that start-up is no part of the rate.
+            layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
+            self._bar = tqdm(
+                None, title, self._total_steps, initial=position.step, bar_format=layout, dynamic_ncols=True
+            )
+            self._first_step, self._first_time = position.step, time.perf_counter()
+        else:
+            steps_per_s = (position.step - self._first_step) / (time.perf_counter() - self._first_time)
+            left = tqdm.format_interval((self._total_steps - position.step) / steps_per_s)
             facts += [f"{steps_per_s * self._batch_size:,.0f} samples/s", f"{left} left"]
         self._bar.n = position.step
-        self._bar.set_description_str(f"epoch {position.epoch + 1}/{self._epochs}", refresh=False)
+        self._bar.set_description_str(title, refresh=False)
         self._bar.set_postfix_str(", ".join(facts))
 
     def end_epoch(self, record: Record) -> None:
-        if not self._bar.disable:
-            self._bar.write(f"epoch {record['epoch']}/{self._epochs}: {describe(record)}", file=sys.stderr)
+        if self._shown:
+            tqdm.write(f"epoch {record['epoch']}/{self._epochs}: {describe(record)}", file=sys.stderr)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()

@@ -20,6 +20,10 @@ class Position:
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     rows: int = 0
+    lr: float = 0.0  # Of the latest step.
+
+    def next_epoch(self) -> "Position":
+        return Position(self.step, self.epoch + 1)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Snapshot:
     extras: list[np.ndarray]  # Each of the model's extra parameters, with a first axis over the replicas.
     records: list[Record] = field(default_factory=list)
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # Where the time of the epoch under way has gone.
 
     def average_extras(self) -> list[np.ndarray]:
         return [average(list(stacked)) for stacked in self.extras]

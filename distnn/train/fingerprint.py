@@ -1,0 +1,35 @@
+"""What makes two fits the same run, in words that an error can show."""
+
+import re
+
+from distnn.data.summary import Summary
+from distnn.nn.module import Module
+from distnn.train.checkpoint_format import Fingerprint
+from distnn.train.recipe import Recipe
+
+
+def fingerprint(
+    model: Module, recipe: Recipe, replicas: int, training: Summary, validation: Summary | None
+) -> Fingerprint:
+    """It leaves out the weights, what is frozen, the epochs, metrics and callbacks, and all that keeps the bits."""
+    facts = {
+        "training rows": _rows(training),
+        "validation rows": _rows(validation) if validation else "none",
+        "replicas": str(replicas),
+    }
+    settings = ("loss", "optimizer", "batch_size", "seed", "transform", "augment", "clip_grad_norm", "clip_grad_value")
+    facts |= {name: repr(getattr(recipe, name)) for name in settings}
+    for path, module in model.named_modules():
+        facts[f"layer '{path}'" if path else "model"] = f"{type(module).__name__}({module.extra_repr()})"
+    facts |= shapes(model)
+    return {name: re.sub(r" at 0x[0-9a-fA-F]+", "", fact) for name, fact in facts.items()}
+
+
+def shapes(model: Module) -> Fingerprint:
+    """The part that a snapshot's arrays depend on."""
+    facts = {f"parameter '{name}'": f"shape {parameter.shape}" for name, parameter in model.named_parameters()}
+    return facts | {"buffers": str([array.shape for array in model.extra_parameters()])}
+
+
+def _rows(summary: Summary) -> str:
+    return f"{summary.rows:,} rows with the checksum {summary.key_sum % 2**64:016x}"

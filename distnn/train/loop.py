@@ -1,0 +1,188 @@
+"""The one step loop. `Trainer` runs it once, with every replica; on Spark each task runs it with some."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Protocol
+
+import numpy as np
+
+from distnn.data.batch import MiniBatch, apply_transforms
+from distnn.data.shards import Shard
+from distnn.exchange import Sum, SumSpec, Total
+from distnn.kernels.memory import Array, empty
+from distnn.nn.random import drawing_from
+from distnn.train.crew import Crew
+from distnn.train.evaluation import Scores, score_shards
+from distnn.train.history import Record
+from distnn.train.recipe import Plan
+from distnn.train.replica import Blueprint, Cache, Replica, load_extras
+from distnn.train.snapshot import Position, Snapshot, checksum
+from distnn.train.timing import SnapshotTimer, Stopwatch
+
+# A replica's tally of a step, which is summed beside its gradient. A flag for each parameter follows these fields.
+_LOSS, _WEIGHT, _ROWS, _SNAPSHOT_WANTED, _USED = range(5)
+_TRANSFORM_STREAM = 1
+
+
+@dataclass
+class Report:
+    """A task's part of a snapshot. The host of replica 0 gives what all tasks have alike."""
+
+    position: Position
+    seconds: dict[str, float]  # Since its last report.
+    checksum: str
+    extras: dict[int, list[Array]]
+    weights: Array | None = None
+    optimizer_state: dict[str, Array] = field(default_factory=dict)
+
+
+class Supervisor(Protocol):
+    """The driver, as a task sees it. Every task calls `save` and `end_epoch` at the same steps, and waits there."""
+
+    def tick(self, position: Position) -> None:
+        """A sign of life, at each batch and from any thread. It raises if the task is no longer wanted."""
+
+    def save(self, report: Report) -> list[Array]:
+        """Gives the extra parameters averaged over all replicas. The report's arrays change once it has returned."""
+
+    def end_epoch(self, scores: dict[int, Scores]) -> Record | None:
+        """Takes the validation scores. Gives the epoch's record, or None if training is over."""
+
+
+def sum_spec(plan: Plan, blueprint: Blueprint, compression: str | None = None, timeout_s: float = 120) -> SumSpec:
+    sizes = [size for _, size in blueprint.segments]
+    return SumSpec(plan.replicas, sum(sizes), _USED + len(sizes), compression, timeout_s)
+
+
+class StepLoop:
+    """Trains the replicas of the `training` shards from `start` on. It copies what it changes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        blueprint: Blueprint,
+        start: Snapshot,
+        training: dict[int, Shard],
+        validation: dict[int, Shard],
+    ) -> None:
+        self._plan, self._recipe = plan, plan.recipe
+        self._position = replace(start.position)
+        self._last_record = start.records[-1] if start.records else None
+        self._weights = empty(start.weights.shape)
+        self._weights[:] = start.weights
+        self._updater = plan.recipe.updater(blueprint.segments)
+        for name, array in start.optimizer_state.items():
+            self._updater.state[name][...] = array
+        replicas: dict[int, Replica] = {}
+        for index in sorted(training):
+            replicas[index] = blueprint.make_replica(self._weights, plan.recipe.loss)
+            load_extras(replicas[index], [stacked[index] for stacked in start.extras])
+        self.cache = Cache(replicas, self._weights, training, validation)
+        self._tallies = {index: np.zeros(_USED + len(blueprint.segments)) for index in replicas}
+        self._batches: dict[int, Iterator[MiniBatch]] = {}
+        self._stopwatch = Stopwatch(replicas)
+
+    def run(self, gradient_sum: Sum, supervisor: Supervisor, threads: int) -> None:
+        """Raises FloatingPointError, in every task at the same step, if the loss is not finite."""
+        self._sum, self._supervisor, self._timer = gradient_sum, supervisor, SnapshotTimer()
+        with Crew(list(self.cache.replicas), threads) as self._crew:
+            while self._position.epoch < self._plan.epochs:
+                self._train_epoch()
+                self._last_record = supervisor.end_epoch(self._validate(self._snapshot()))
+                if self._last_record is None:
+                    break
+                self._position = self._position.next_epoch()
+
+    def _train_epoch(self) -> None:
+        plan, recipe, position = self._plan, self._recipe, self._position
+        if position.step_in_epoch == 0 and self._last_record is not None:
+            self._updater.end_epoch(self._last_record)
+        for index, shard in self.cache.training.items():
+            self._batches[index] = shard.batches(recipe.seed, position.epoch, recipe.batch_size, position.step_in_epoch)
+        gradients = [replica.gradient for replica in self.cache.replicas.values()]
+        tallies = list(self._tallies.values())
+        self._stopwatch.restart()
+        while position.step_in_epoch < plan.steps_per_epoch:
+            self._supervisor.tick(position)
+            if self._sum.behind:
+                total = self._skip()
+            else:
+                self._crew.run(self._differentiate)
+                if 0 in self._tallies:  # One task's clock decides, and the sum tells the others.
+                    tallies[0][_SNAPSHOT_WANTED] = self._timer.is_due()
+                total = self._sum.add(gradients, tallies)
+            snapshot_wanted = self._update(total) or plan.is_checkpoint_step(position.step)
+            if snapshot_wanted and position.step_in_epoch < plan.steps_per_epoch:
+                self._snapshot()
+
+    def _differentiate(self, index: int) -> None:
+        recipe, replica, tally = self._recipe, self.cache.replicas[index], self._tallies[index]
+        began = perf_counter()
+        batch = next(self._batches[index])
+        rows = len(batch)
+        if not rows:
+            replica.gradient.fill(0)
+            tally.fill(0)
+            return
+        if recipe.transform or recipe.augment:
+            rng = np.random.default_rng((recipe.seed, self._position.step, index, _TRANSFORM_STREAM))
+            batch = apply_transforms(batch, recipe.transform, recipe.augment, rng)
+        fetched = perf_counter()
+        with drawing_from(recipe.seed, self._position.step, index):
+            tally[_LOSS], tally[_WEIGHT], tally[_USED:] = replica.differentiate(batch)
+        tally[_ROWS] = rows
+        self._stopwatch.add_replica(index, fetched - began, perf_counter() - fetched)
+
+    def _skip(self) -> Total:
+        """The others went on without this task, which now only applies their step."""
+        for batches in self._batches.values():
+            next(batches)
+        return self._sum.skip()
+
+    def _update(self, total: Total) -> bool:
+        """Takes the step. True if a snapshot is wanted after it."""
+        plan, position = self._plan, self._position
+        loss, weight, rows, snapshot_wanted = total.tally[:_USED].tolist()
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"The loss is {loss} at step {position.step + 1}, in epoch {position.epoch + 1}. "
+                "Lower the learning rate, pass clip_grad_norm, or scale the features."
+            )
+        used = total.tally[_USED:] > 0
+        position.lr = self._updater.step(
+            self._weights, total.gradient, weight, used, position.step, plan.total_steps, plan.steps_per_epoch
+        )
+        position.step += 1
+        position.step_in_epoch += 1
+        position.loss_sum += loss
+        position.loss_weight += weight
+        position.rows += int(rows)
+        self._stopwatch.add_sum(total)
+        return snapshot_wanted > 0
+
+    def _snapshot(self) -> list[Array]:
+        seconds = self._stopwatch.read()
+        with self._timer.taking():
+            extras = {index: replica.extra_parameters() for index, replica in self.cache.replicas.items()}
+            report = Report(replace(self._position), seconds, checksum([self._weights]), extras)
+            if 0 in extras:
+                report.weights, report.optimizer_state = self._weights, self._updater.state
+            average_extras = self._supervisor.save(report)
+        self._stopwatch.add_pause(self._timer.latest_s)
+        return average_extras
+
+    def _validate(self, average_extras: list[Array]) -> dict[int, Scores]:
+        replicas, shards = self.cache.replicas, self.cache.validation
+        if not shards:
+            return {}
+        own_extras = {index: [array.copy() for array in each.extra_parameters()] for index, each in replicas.items()}
+        for replica in replicas.values():
+            load_extras(replica, average_extras)
+        scores = score_shards(replicas, shards, self._recipe, self._crew, lambda: self._supervisor.tick(self._position))
+        for index, replica in replicas.items():
+            load_extras(replica, own_extras[index])
+        return scores

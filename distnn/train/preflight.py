@@ -1,0 +1,46 @@
+"""Mistakes that a few rows show on the driver, before any task starts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from distnn.autodiff.field import no_gradient
+from distnn.callbacks import Callback, EarlyStopping
+from distnn.data.batch import Transform, apply_transforms
+from distnn.data.summary import Summary
+from distnn.kernels.memory import Array
+from distnn.nn.random import drawing_from
+from distnn.train.recipe import Recipe
+from distnn.train.replica import Blueprint, first_output
+from distnn.train.run import record_names
+
+
+def try_rows(
+    blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary, augment: Sequence[Transform] = ()
+) -> None:
+    """Runs the data set's first rows through a spare replica, and checks the labels of all rows against its output."""
+    batch = apply_transforms(summary.example, recipe.transform, augment, np.random.default_rng(recipe.seed))
+    with no_gradient(), drawing_from(recipe.seed):
+        output = blueprint.make_replica(weights, recipe.loss).infer(batch)
+        shape = first_output(output).shape
+        for column in summary.labels[:1]:
+            if column.kind != "encoded":
+                # Rows of the labels' own shape, by which a loss tells class indices from probabilities.
+                labels = np.multiply.outer(column.extremes, np.ones(column.shape, column.extremes.dtype))
+                recipe.loss.check_labels(labels, shape, column.name)
+        recipe.loss.total(output, *batch.labels, weights=batch.weights)
+        for metric in recipe.metrics:
+            metric.observe(first_output(output), batch.labels, batch.weights)
+
+
+def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Callback], validated: bool) -> None:
+    if not any(parameter.gradient_consumer for parameter in blueprint.skeleton.parameters()):
+        raise ValueError("The model has nothing to train: it has no parameters, or all of them are frozen.")
+    names = record_names(recipe, validated)
+    recipe.updater(blueprint.segments).end_epoch(dict.fromkeys(names, 0.0))
+    for callback in callbacks:
+        if isinstance(callback, EarlyStopping) and callback.monitor not in names:
+            raise ValueError(
+                f"EarlyStopping monitors {callback.monitor!r}, but an epoch's record has only {', '.join(names)}. "
+                "Names that start with 'val_' need fit(validation=...), and a metric needs metrics=[...]."
+            )

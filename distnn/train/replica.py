@@ -1,0 +1,139 @@
+"""A replica as the step loop knows it, the blueprint that it is made from, and the record that holds a task's."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from distnn.autodiff.backward import write_gradients
+from distnn.autodiff.field import no_gradient
+from distnn.data.batch import MiniBatch
+from distnn.data.shards import Shard
+from distnn.kernels.memory import Array
+from distnn.nn.flat import (
+    compact,
+    get_and_clear_consts,
+    get_and_clear_weight_bias,
+    init_grad_weight_bias,
+    put_consts,
+    put_weight_bias,
+    split_flat,
+)
+from distnn.nn.loss import Loss
+from distnn.nn.module import Module
+from distnn.nn.spatial import share_convolution
+
+
+class Replica(Protocol):
+    """A copy of the network that reads its task's flat weights. One thread at a time may run it."""
+
+    gradient: Array
+
+    def extra_parameters(self) -> list[Array]:
+        """Its own untrained state, uncopied."""
+
+    def differentiate(self, batch: MiniBatch) -> tuple[float, float, Sequence[bool]]:
+        """Overwrites `gradient` with that of the summed loss. Gives that sum, its weight and the parameters used."""
+
+    def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
+        """The first output in evaluation mode, the summed loss and its weight."""
+
+    def release(self) -> None:
+        """Lets go of all but its structure and its extra parameters."""
+
+
+class ModuleReplica:
+    def __init__(self, skeleton: Module, consts: dict[str, Array], flat_weights: Array, loss: Loss) -> None:
+        self.model = share_convolution(copy.deepcopy(skeleton)).train()
+        weights = split_flat(flat_weights, self.model)
+        put_weight_bias(weights, self.model)
+        put_consts(self.model, consts)
+        self.gradient = init_grad_weight_bias(weights, self.model)
+        self._parameters = self.model.parameters()
+        self._loss = loss
+
+    def extra_parameters(self) -> list[Array]:
+        return self.model.extra_parameters()
+
+    def differentiate(self, batch: MiniBatch) -> tuple[float, float, Sequence[bool]]:
+        if not self.model.training:
+            self.model.train()
+        total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
+        return total.forward.item(), weight, write_gradients(total, self._parameters)
+
+    def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
+        with no_gradient():
+            output = self.infer(batch)
+            total, weight = self._loss.total(output, *batch.labels, weights=batch.weights)
+        return first_output(output), total.forward.item(), weight
+
+    def infer(self, batch: MiniBatch) -> Any:
+        if self.model.training:
+            self.model.eval()
+        return self.model(*batch.features)
+
+    def release(self) -> None:
+        get_and_clear_weight_bias(self.model)
+        get_and_clear_consts(self.model)
+        self.gradient = self.gradient[:0].copy()
+
+
+def first_output(output: Any) -> Array:
+    """What labels are checked against, and metrics computed from."""
+    if isinstance(output, dict):
+        output = list(output.values())
+    return np.asarray(output[0] if isinstance(output, tuple | list) else output)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model without its weights, which travel apart."""
+
+    skeleton: Module
+    consts: dict[str, Array]
+
+    @classmethod
+    def of(cls, model: Module) -> tuple[Blueprint, Array]:
+        """The model's blueprint and flat weights. A copy is stripped, so the model is whole at every moment."""
+        arrays = (array for parameter in model.parameters() for array in (parameter.forward, parameter.grad))
+        try:
+            skeleton = copy.deepcopy(model, {id(array): array for array in arrays})  # `compact` copies the weights.
+        except TypeError as error:
+            raise TypeError(f"Each replica is a copy of the model, but the model cannot be copied: {error}.") from error
+        weights = compact(skeleton)
+        get_and_clear_weight_bias(skeleton)
+        return cls(skeleton, get_and_clear_consts(skeleton)), weights
+
+    @property
+    def segments(self) -> list[tuple[str, int]]:
+        """Each parameter's name and size, in the flat weights' order."""
+        return [(name, math.prod(parameter.shape)) for name, parameter in self.skeleton.named_parameters()]
+
+    def make_replica(self, weights: Array, loss: Loss) -> ModuleReplica:
+        return ModuleReplica(self.skeleton, self.consts, weights, loss)
+
+
+@dataclass
+class Cache:
+    """One task's replicas, by index, beside the weights that they share and their rows."""
+
+    replicas: dict[int, Replica]
+    weights: Array | None = None
+    training: dict[int, Shard] = field(default_factory=dict)
+    validation: dict[int, Shard] = field(default_factory=dict)
+
+    def released(self) -> Cache:
+        """What is worth keeping after training: the replicas' extra parameters, without weights or rows."""
+        for replica in self.replicas.values():
+            replica.release()
+        return Cache(self.replicas)
+
+
+def load_extras(replica: Replica, extras: Sequence[Array]) -> None:
+    for own, given in zip(replica.extra_parameters(), extras, strict=True):
+        own[...] = given

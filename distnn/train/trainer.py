@@ -1,0 +1,138 @@
+"""Training in one process."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from distnn.data.batch import MiniBatch, apply_transforms
+from distnn.data.local import LocalRows, read_rows
+from distnn.data.readers import InputShape
+from distnn.data.shards import Shard
+from distnn.exchange import LocalSum
+from distnn.kernels.memory import Array
+from distnn.train.advice import Resources
+from distnn.train.base import BaseTrainer
+from distnn.train.crew import Crew, ReplicaError, machine_cores
+from distnn.train.evaluation import Scores, combine, score_shards
+from distnn.train.history import History, Record
+from distnn.train.loop import Report, StepLoop, sum_spec
+from distnn.train.preflight import try_rows
+from distnn.train.progress import REFRESH_S
+from distnn.train.replica import Blueprint
+from distnn.train.run import Run
+from distnn.train.snapshot import Position
+
+_PREDICT_ROWS = 256
+
+
+class Trainer(BaseTrainer):
+    """Trains `model` in place on this machine's cores, to the bits that `SparkTrainer` gives.
+
+    - `batch_size` counts the rows of a step over all `replicas`, which default to the cores, at 32 rows or more each.
+    - `seed` fixes the order of the rows, dropout and augmentation.
+    - `metrics` are computed on validation data and by `evaluate`.
+    - `transform` and `augment` hold functions `f(batch, rng)`. `augment` applies to training only.
+    - `clip_grad_norm` and `clip_grad_value` bound the whole batch's gradient.
+    - `checkpoint_dir` keeps the newest `keep_checkpoints`, written each epoch or every `checkpoint_every` steps.
+    - `progress` shows a bar; by default in terminals and notebooks only.
+    """
+
+    def fit(self, data: Any, epochs: int = 1, validation: Any = None, *, input_shape: InputShape = None) -> History:
+        """Trains until `epochs` are done in all, going on from this trainer's last fit or from `checkpoint_dir`.
+
+        Data is `(x, y)`, `(x, y, weights)`, a list of `TensorSample` or a pair of byte sources. If the fit fails or is
+        interrupted, the model holds the last good weights.
+        """
+        start = self._start(epochs, machine_cores(), validation is not None)
+        rows = read_rows(data, "training", input_shape)
+        held_out = None if validation is None else read_rows(validation, "validation", input_shape)
+        return self._fit(start, rows.summary, held_out and held_out.summary, lambda run: _train(run, rows, held_out))
+
+    def evaluate(self, data: Any, *, input_shape: InputShape = None) -> dict[str, float]:
+        """The loss and the metrics of the model as it is, in evaluation mode."""
+        rows, recipe = read_rows(data, "evaluation", input_shape), self._recipe
+        blueprint, weights = Blueprint.of(self.model)
+        try_rows(blueprint, weights, recipe, rows.summary)
+        shards = _shards(rows, self._choose_replicas(machine_cores()))
+        replicas = {index: blueprint.make_replica(weights, recipe.loss) for index in shards}
+        with _own_errors(), Crew(list(shards), machine_cores()) as crew:
+            return combine(score_shards(replicas, shards, recipe, crew), recipe)
+
+    def predict(self, features: Any) -> Any:
+        """The model's outputs for an array, or a tuple of them, after `transform`."""
+        return predict_arrays(self, features)
+
+
+def predict_arrays(trainer: BaseTrainer, features: Any) -> Any:
+    model, recipe = trainer.model, trainer._recipe
+    columns = features if isinstance(features, tuple) else (features,)
+    if not recipe.transform or not len(columns[0]):
+        return model.predict(*columns)
+    rng, outputs = np.random.default_rng(recipe.seed), []
+    for start in range(0, len(columns[0]), _PREDICT_ROWS):
+        batch = MiniBatch(tuple(_own_rows(column[start : start + _PREDICT_ROWS]) for column in columns))
+        outputs.append(model.predict(*apply_transforms(batch, recipe.transform, (), rng).features))
+    return tuple(map(np.concatenate, zip(*outputs))) if isinstance(outputs[0], tuple) else np.concatenate(outputs)
+
+
+def _own_rows(rows: Any) -> Array:
+    """A copy that a transform may overwrite, of the type that it gets in a fit."""
+    if isinstance(rows[0], bytes):
+        return np.array(rows, object)
+    return np.array(rows, np.int64 if np.asarray(rows).dtype.kind in "iu" else np.float32)
+
+
+def _train(run: Run, rows: LocalRows, held_out: LocalRows | None) -> list[Array]:
+    plan, cores = run.plan, machine_cores()
+    run.resources = Resources(cores, tasks=1, threads=cores)
+    validation = _shards(held_out, plan.replicas) if held_out else {}
+    loop = StepLoop(plan, run.blueprint, run.snapshot, _shards(rows, plan.replicas), validation)
+    with _own_errors():
+        loop.run(LocalSum(sum_spec(plan, run.blueprint)), _InProcess(run), cores)
+    return run.snapshot.average_extras()
+
+
+def _shards(rows: LocalRows, replicas: int) -> dict[int, Shard]:
+    return dict(enumerate(rows.shards(replicas)))
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """In one process, users get the very exception that their code raised."""
+    try:
+        yield
+    except ReplicaError as failure:
+        error = failure.__cause__
+        assert error is not None
+        raise error from error.__cause__
+
+
+class _InProcess:
+    """The supervisor of a loop that runs on the driver itself."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._thread = threading.current_thread()
+        self._show_at = 0.0
+
+    def tick(self, position: Position) -> None:
+        if monotonic() >= self._show_at and threading.current_thread() is self._thread:
+            self._show_at = monotonic() + REFRESH_S
+            self._run.bar.show(position)
+
+    def save(self, report: Report) -> list[Array]:
+        extras = self._run.save([copy.deepcopy(report)])
+        self._run.checkpoint_if_due()
+        return extras
+
+    def end_epoch(self, scores: dict[int, Scores]) -> Record | None:
+        record = self._run.end_epoch(scores)
+        self._run.checkpoint_if_due()
+        return None if self._run.finished else record
