@@ -25,8 +25,11 @@ DTYPES = {np.dtype(code).name for code in ("?", "i1", "i2", "i4", "i8", "u1", "u
 
 def describe(model: Module) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
     """The model's objects, and C-contiguous arrays, of which weights and buffers have their `state_dict` names."""
-    describer = _Describer(model)
-    describer.value(model, "", 0)
+    try:
+        describer = _Describer(model)
+        describer.value(model, "", 0)
+    except RecursionError:
+        raise ValueError(f"Cannot save a model that holds itself, or is over {MAX_DEPTH} levels deep.") from None
     return describer.objects, describer.arrays
 
 
@@ -42,7 +45,7 @@ class _Describer:
 
     def value(self, value: Any, path: str, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise ValueError(f"Cannot save '{path[:60]}...': it holds itself, or is over {MAX_DEPTH} levels deep.")
+            raise RecursionError
         kind = type(value)
 
         def each(items: Any) -> list[Any]:
