@@ -8,6 +8,7 @@ import numpy as np
 from distnn.autodiff.arithmetic import Operand, matmul
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.indexing import gather
+from distnn.autodiff.pooling import global_avg_pool
 from distnn.kernels.memory import Array
 
 OutputSize: TypeAlias = int | Sequence[int | None]
@@ -23,7 +24,7 @@ def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableFi
     x = as_field(x)
     rows, columns = _counts(x, output_size, 2)
     if rows == columns == 1:
-        return x.mean((-2, -1), keepdim=True)
+        return global_avg_pool(x)
     return matmul(_averages(x.shape[-2], rows), matmul(x, _averages(x.shape[-1], columns).T))
 
 

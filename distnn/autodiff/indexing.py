@@ -37,7 +37,7 @@ def gather(x: Operand, dim: int, indices: Operand) -> DifferentiableField:
     axis = axis_of(x.shape, dim)
     if positions.ndim != x.ndim or any(positions.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
         raise ShapeError(f"Indices of shape {positions.shape} do not fit an input of shape {x.shape} along dim {dim}.")
-    key = list(np.indices(positions.shape, sparse=True))
+    key: list[Array] = list(np.indices(positions.shape, sparse=True))
     key[axis] = _ids(positions, x.shape[axis])
     return index(x, tuple(key))
 

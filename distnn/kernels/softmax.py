@@ -20,17 +20,18 @@ def softmax_cross_entropy(
 ) -> tuple[float, float, bool]:
     """Returns the summed loss, its weight, and whether every label was valid. Fills `gradient` for the sum.
 
-    `logits` and `gradient` are (rows, classes). An empty array of weights stands for ones.
+    `logits` and `gradient` are (rows, classes), and `labels` is float64. An empty array of weights stands for ones.
     """
     rows, classes = logits.shape
     total = total_weight = 0.0
     for i in range(rows):
-        x, out, label = logits[i], gradient[i], labels[i]
-        if label == ignore_index:
+        x, out = logits[i], gradient[i]
+        if labels[i] == ignore_index:
             out[:] = 0
             continue
-        if not 0 <= label < classes:
+        if not 0 <= labels[i] < classes or labels[i] != math.floor(labels[i]):
             return total, total_weight, False
+        label = int(labels[i])
 
         peak, exponentials = x[0], 0.0
         for c in range(classes):

@@ -23,7 +23,7 @@ ZERO = np.float32(0)
 SMALLEST_NORMAL = np.finfo(np.float32).tiny
 LANES = 256  # partial sums of a norm: their order is fixed here, not by the CPU's vector width
 
-_INLINED = {"error_model": "numpy", "forceinline": True}
+_INLINED: Any = {"error_model": "numpy", "forceinline": True}
 _SHARED: list[Rule] = []
 
 
@@ -35,7 +35,7 @@ def shared(function: Rule) -> Rule:
 
 @shared
 def flush(x: Values) -> Values:
-    """Zeroes subnormal numbers. A dead unit's momentum would decay into them, stay there, and slow every step."""
+    """Zeroes subnormal numbers. A dead unit's momentum and weights would decay into them and slow every step."""
     return x * np.float32(np.abs(x) >= SMALLEST_NORMAL)
 
 
@@ -182,7 +182,7 @@ def reference_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., floa
         return rule(weights[start:stop], g, state[:, start:stop], *numbers[2:])
 
     def store(weights: Array, gradient_sum: Array, state: Array, start: int, stop: int, numbers: Array) -> None:
-        weights[start:stop] = values(weights, gradient_sum, state, start, stop, numbers)
+        weights[start:stop] = flush(values(weights, gradient_sum, state, start, stop, numbers))
 
     def sum_squares(*arguments: Any) -> float:
         return float(np.square(values(*arguments), dtype=np.float64).sum())
@@ -205,23 +205,26 @@ def _compile_value(which, w, gradient_sum, state, numbers):  # type: ignore[no-u
 
 @cache
 def fused_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
-    """The same two, compiled to one pass over memory. Indices are unsigned, as a wrap-around test stops vectorising."""
+    """The same two, compiled to one pass over memory.
+
+    A signed index, or `state[:, i]` for `state.T[i]`, would put a branch in the loop, which stops it vectorising.
+    """
     which, count = _SHARED.index(rule), rule.__code__.co_argcount - 1
 
     @kernel
     def store(weights: Array, gradient_sum: Array, state: Array, start: int, stop: int, numbers: Array) -> None:
-        fixed = to_fixed_tuple(numbers, count)
+        fixed: Any = to_fixed_tuple(numbers, count)  # type: ignore[call-arg]
         for i in range(np.uint64(start), np.uint64(stop)):
-            weights[i] = _value(which, weights[i], gradient_sum[i], state[:, i], fixed)
+            weights[i] = flush(_value(which, weights[i], gradient_sum[i], state.T[i], fixed))
 
     @kernel
     def sum_squares(weights: Array, gradient_sum: Array, state: Array, start: int, stop: int, numbers: Array) -> float:
-        fixed = to_fixed_tuple(numbers, count)
+        fixed: Any = to_fixed_tuple(numbers, count)  # type: ignore[call-arg]
         sums = np.zeros(LANES)
         for block in range(start, stop, LANES):
             for lane in range(np.uint64(min(LANES, stop - block))):
                 i = np.uint64(block) + lane
-                x = np.float64(_value(which, weights[i], gradient_sum[i], state[:, i], fixed))
+                x = np.float64(_value(which, weights[i], gradient_sum[i], state.T[i], fixed))
                 sums[lane] += x * x
         total = 0.0
         for lane in range(LANES):

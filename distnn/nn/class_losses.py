@@ -36,6 +36,8 @@ class NLLLoss(Loss):
         return self._weighted_losses(output, labels)[0]
 
     def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
+        if self._has_own_forward():
+            return super().total(output, *labels, weights=weights)
         losses, shares = self._weighted_losses(only_output(self, output, labels), as_field(labels[0]))
         if weights is not None:
             per_row = row_weights(weights, losses.shape)
@@ -45,6 +47,10 @@ class NLLLoss(Loss):
     def check_labels(self, labels: Array, output_shape: Sequence[int], column: str) -> None:
         super().check_labels(labels, output_shape, column)
         check_classes(np.asarray(labels), self._count_classes(output_shape), self.ignore_index, f"Column {column!r}")
+
+    def _has_own_forward(self) -> bool:
+        """Whether a subclass has changed the formula, which `total` must then not bypass."""
+        return type(self).forward is not NLLLoss.forward
 
     def _weighted_losses(self, output: DifferentiableField, labels: DifferentiableField) -> tuple[Any, Array]:
         """Each label's loss, already weighted, and its weight."""
@@ -87,6 +93,8 @@ class CrossEntropyLoss(NLLLoss):
         self.label_smoothing = float(label_smoothing)
 
     def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
+        if self._has_own_forward():
+            return super().total(output, *labels, weights=weights)
         output = only_output(self, output, labels)
         logits, values = output.forward, np.asarray(labels[0])
         if logits.dtype != FLOAT or are_probabilities(values.shape, logits.shape):
@@ -104,12 +112,10 @@ class CrossEntropyLoss(NLLLoss):
             rows = np.ascontiguousarray(np.moveaxis(logits, 1, -1)).reshape(-1, classes)
             gradient_rows = empty(rows.shape)
             gradient = np.moveaxis(gradient_rows.reshape(*values.shape, classes), -1, 1)
-        if values.dtype.kind == "f":
-            check_classes(values, classes, self.ignore_index, "A batch of labels")
         class_weights = _UNWEIGHTED if self.weight is None else self.weight
-        indices = values.astype(np.int64).ravel()
+        numbers = values.astype(np.float64).ravel()  # one compiled kernel for every type of label
         total, weight, valid = softmax_cross_entropy(
-            rows, indices, class_weights, per_label, self.ignore_index, self.label_smoothing, gradient_rows
+            rows, numbers, class_weights, per_label, self.ignore_index, self.label_smoothing, gradient_rows
         )
         if not valid:
             check_classes(values, classes, self.ignore_index, "A batch of labels")
@@ -129,7 +135,7 @@ class CrossEntropyLoss(NLLLoss):
         classes, smoothing = self._count_classes(output.shape), self.label_smoothing
         logs = log_softmax(output, 1)
         weighted_logs = logs if self.weight is None else logs * self.weight.reshape(-1, *[1] * (logs.ndim - 2))
-        if are_probabilities(labels.shape, output.shape):
+        if labels.shape == output.shape and classes > 1:
             losses = -(weighted_logs * (labels * (1 - smoothing) + smoothing / classes)).sum(1)
             return losses, np.ones(losses.shape)
         losses, shares = super()._weighted_losses(logs, labels)

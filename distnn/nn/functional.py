@@ -5,10 +5,13 @@ from numpy.typing import ArrayLike
 from distnn.autodiff.activations import elu, gelu, leaky_relu, log_softmax, sigmoid, silu, softmax, softplus, tanh
 from distnn.autodiff.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d
 from distnn.autodiff.arithmetic import Operand
-from distnn.autodiff.dense import relu
+from distnn.autodiff.batch_norm import batch_norm
+from distnn.autodiff.convolution import conv1d, conv2d, conv_transpose2d
+from distnn.autodiff.dense import linear, relu
 from distnn.autodiff.field import DifferentiableField
 from distnn.autodiff.indexing import embedding
 from distnn.autodiff.normalization import group_norm, layer_norm
+from distnn.autodiff.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
 from distnn.nn.dropout import dropout, dropout2d
 from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
@@ -18,7 +21,13 @@ __all__ = [
     "adaptive_avg_pool2d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "batch_norm",
     "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv_transpose2d",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -31,7 +40,10 @@ __all__ = [
     "l1_loss",
     "layer_norm",
     "leaky_relu",
+    "linear",
     "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
     "mse_loss",
     "nll_loss",
     "poisson_nll_loss",

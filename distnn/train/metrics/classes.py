@@ -20,6 +20,11 @@ class _ClassMetric(Metric):
     def _rows(self, output: Array, labels: Array, weights: Array) -> tuple[Array, Array, Array]:
         """Scores (M, classes), labels (M,) and weights (M,), for the labels that are not ignored."""
         if output.ndim == 1 or output.shape[1] == 1:
+            if (others := labels[~np.isin(labels, (0, 1, self.ignore_index))]).size:
+                raise ValueError(
+                    f"{self.name!r} reads one output as two classes, 0 and 1, but a batch of labels holds {others[0]}. "
+                    "Give the model an output for each class, or for numbers use a metric such as 'rmse'."
+                )
             logits = output.reshape(len(output), 1, *output.shape[2:])
             output = np.concatenate([np.zeros_like(logits), logits], axis=1)
         elif are_probabilities(labels.shape, output.shape):

@@ -1,0 +1,243 @@
+"""Every op: finite differences in both modes, and PyTorch's values and gradients. A new op needs a line in CASES."""
+
+import importlib
+import inspect
+import pkgutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from distnn import autodiff
+from distnn.autodiff import DifferentiableField, GradientPort, ShapeError, constant, parameter
+from distnn.nn import functional
+from distnn.nn.random import drawing_from
+from tests.autodiff.finite_differences import check_derivatives
+
+
+def find_ops():
+    """The public functions that return a field, exported or not."""
+    names = (f"distnn.autodiff.{module.name}" for module in pkgutil.iter_modules(autodiff.__path__))
+    return {
+        name: function
+        for module in [*map(importlib.import_module, names), functional]
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if name[0] != "_" and function.__annotations__.get("return") in (DifferentiableField, "DifferentiableField")
+    }
+
+
+PARTS_OF_OPS = {"constant", "as_field", "pointwise", "affine_field", "through_axis", "with_axis"}
+OPS = {name: op for name, op in find_ops().items() if name not in PARTS_OF_OPS}
+OURS = SimpleNamespace(**OPS, array=constant)
+TORCH = SimpleNamespace(**{**vars(torch), **vars(torch.nn.functional), "array": torch.tensor})
+IDS, MASK, CLASSES = np.array([[1, 3, 1], [0, 2, 1]]), np.array([True, False, True]), np.array([2, -100, 0, 2])
+IMAGES = (2, 4, 5, 7)
+
+# (op, function of a library and the inputs, the inputs' shapes...). It is run with our ops and with PyTorch's.
+CASES = [
+    ("add", lambda m, a, b: a + b, (2, 3), (2, 3)),
+    ("add", lambda m, a, b: 1 + m.add(a, b) + a, (2, 1, 3), (4, 1)),
+    ("subtract", lambda m, a, b: 2 - m.subtract(a, b), (3,), (2, 3)),
+    ("multiply", lambda m, a, b: m.multiply(a, b) * a * 0.3, (2, 3), ()),
+    ("multiply", lambda m, a: a * m.array(IDS) * m.array(MASK), (2, 3)),
+    ("divide", lambda m, a, b: m.divide(a, b * b + 1) / 3 + 2 / b.exp(), (2, 1), (2, 3)),
+    ("negative", lambda m, a: -a, ()),
+    ("pow", lambda m, a: a**3 + m.pow(a * a + 1, -0.7) + a**1, (2, 3)),
+    ("matmul", lambda m, a, b: a @ b, (2, 3), (3, 4)),
+    ("matmul", lambda m, a, b: a @ b, (5, 2, 3), (3, 4)),
+    ("matmul", lambda m, a, b: a @ b, (5, 1, 2, 3), (4, 3, 2)),
+    ("matmul", lambda m, a, b: a @ b, (3,), (2, 3, 4)),
+    ("matmul", lambda m, a, b: a @ b, (3,), (3, 4)),
+    ("matmul", lambda m, a, b: a @ b, (2, 4, 3), (3,)),
+    ("matmul", lambda m, a, b: a @ b, (3,), (3,)),
+    ("where", lambda m, a, b: m.where(a > 0, a, b) + m.where(m.array(MASK), 1.0, b), (2, 3), (2, 1)),
+    ("where", lambda m, a: m.where(~(a <= 0) & (a < 1) | (m.array(IDS) == 1), a, 0.0), (2, 3)),
+    ("exp", lambda m, a: a.exp(), (2, 3)),
+    ("log", lambda m, a: (a * a + 0.1).log(), (2, 3)),
+    ("sqrt", lambda m, a: (a * a + 0.1).sqrt(), (2, 3)),
+    ("abs", lambda m, a: abs(a), (2, 3)),
+    ("clamp", lambda m, a: a.clamp(-0.5, 0.4) + a.clamp(min=0) + a.clamp(max=0.2), (4, 5)),
+    *[(name, lambda m, a, name=name: getattr(m, name)(a * 3), IMAGES) for name in ("relu", "tanh", "sigmoid", "silu")],
+    ("leaky_relu", lambda m, a: m.leaky_relu(a) + m.leaky_relu(a, 1.5), IMAGES),
+    ("elu", lambda m, a: m.elu(a, 0.7), IMAGES),
+    ("gelu", lambda m, a: m.gelu(a * 3), IMAGES),
+    ("gelu", lambda m, a: m.gelu(a * 3, approximate="tanh"), IMAGES),
+    ("softplus", lambda m, a: m.softplus(a * 30) + m.softplus(a, 2.0, 1.0), IMAGES),
+    ("softmax", lambda m, a: a.softmax(1), IMAGES),
+    ("log_softmax", lambda m, a: a.log_softmax(-1), IMAGES),
+    *[
+        (name, lambda m, a, name=name, options=options: getattr(a, name)(**options), (2, 3, 4))
+        for name in ("sum", "mean", "var", "amax", "amin", "logsumexp")
+        for options in ({"dim": (0, 1, 2)}, {"dim": 1}, {"dim": (0, -1), "keepdim": True})
+    ],
+    ("mean", lambda m, a: a.mean() + a.sum() + a.var(correction=0), (2, 3)),
+    ("amax", lambda m, a: m.stack([a, a]).amax(0), (2, 3)),
+    ("reshape", lambda m, a: a.reshape(4, -1) + a.flatten().view(a.size(2), 6) + m.reshape(a, (4, 6)), (2, 3, 4)),
+    ("flatten", lambda m, a: a.flatten(1, 2), IMAGES),
+    ("unflatten", lambda m, a: a.unflatten(1, (2, -1)), IMAGES),
+    ("squeeze", lambda m, a: a.squeeze(0).squeeze(0) + a.squeeze(), (1, 3, 1)),
+    ("unsqueeze", lambda m, a: a.unsqueeze(-1).unsqueeze(1), (2, 3)),
+    ("transpose", lambda m, a: a.transpose(1, -1), IMAGES),
+    ("permute", lambda m, a, b: a.permute(2, 0, -2) + b.T, (2, 3, 4), (3, 2)),
+    ("cat", lambda m, a, b: m.cat([a, b, a], -1), (2, 3), (2, 1)),
+    ("stack", lambda m, a, b: m.stack([a, b], -1), (2, 3), (2, 3)),
+    ("index", lambda m, a: a[1, None, ..., 1::2], IMAGES),
+    ("index", lambda m, a: a[m.array(IDS), :, [0, 1, 0]], (4, 2, 3)),
+    ("index", lambda m, a: a[a > 0] + a[0, 1], (3, 4)),
+    ("gather", lambda m, a: a.gather(1, m.array(IDS)), (3, 4)),
+    ("embedding", lambda m, w: m.embedding(m.array(IDS), w), (5, 3)),
+    ("embedding", lambda m, w: m.embedding(m.array(IDS), w * m.array([[1], [0], [1], [1]]), -3), (4, 3)),
+    ("linear", lambda m, x, w, b: m.linear(x, w, b), (2, 3, 4), (5, 4), (5,)),
+    ("conv1d", lambda m, x, w, b: m.conv1d(x, w, b, 2, 1, 2), (2, 3, 9), (4, 3, 3), (4,)),
+    ("conv2d", lambda m, x, w, b: m.conv2d(x, w / 4, b, padding=1), IMAGES, (3, 4, 3, 3), (3,)),
+    ("conv2d", lambda m, x, w: m.conv2d(x, w, None, (2, 1), (1, 2), (1, 2), 2), IMAGES[1:], (6, 2, 2, 3)),
+    ("conv_transpose2d", lambda m, x, w, b: m.conv_transpose2d(x, w, b, 2, 1, 1, 2), IMAGES, (4, 3, 3, 2), (6,)),
+    ("max_pool1d", lambda m, x: m.max_pool1d(x, 3, 2, 1), (2, 3, 8)),
+    ("avg_pool1d", lambda m, x: m.avg_pool1d(x, 3, 2, 1), (2, 3, 8)),
+    ("max_pool2d", lambda m, x: m.max_pool2d(x, 2), IMAGES),
+    ("max_pool2d", lambda m, x: m.max_pool2d(x, (3, 2), 2, 1, (1, 2), ceil_mode=True), IMAGES),
+    ("avg_pool2d", lambda m, x: m.avg_pool2d(x, (3, 2), 2, 1, count_include_pad=False), IMAGES),
+    ("batch_norm", lambda m, x, w, b: m.batch_norm(x, None, None, w, b, True), IMAGES, (4,), (4,)),
+    ("batch_norm", lambda m, x: m.batch_norm(x, None, None, training=True), (6, 3)),
+    ("layer_norm", lambda m, x, w, b: m.layer_norm(x, (5, 7), w, b), IMAGES, (5, 7), (5, 7)),
+    ("group_norm", lambda m, x, w, b: m.group_norm(x, 2, w, b), IMAGES, (4,), (4,)),
+    ("adaptive_avg_pool1d", lambda m, x: m.adaptive_avg_pool1d(x, 3), (2, 3, 7)),
+    ("adaptive_max_pool1d", lambda m, x: m.adaptive_max_pool1d(x, 3), (2, 3, 7)),
+    *[
+        (name, lambda m, x, name=name, size=size: getattr(m, name)(x, size), IMAGES)
+        for name in ("adaptive_avg_pool2d", "adaptive_max_pool2d")
+        for size in (1, (3, 2), (None, 9))
+    ],
+    ("cross_entropy", lambda m, x: m.cross_entropy(x, m.array(CLASSES), label_smoothing=0.1) * 3, (4, 3)),
+    ("cross_entropy", lambda m, x, y: m.cross_entropy(x, y.softmax(1)), (4, 3), (4, 3)),
+    ("nll_loss", lambda m, x: m.nll_loss(x, m.array(CLASSES)), (4, 3)),
+    *[
+        (name, lambda m, x, y, name=name: getattr(m, name)(x, y.sigmoid(), reduction="none"), (4, 3), (4, 3))
+        for name in ("mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy_with_logits", "kl_div")
+    ],
+    ("poisson_nll_loss", lambda m, x, y: m.poisson_nll_loss(x, y.exp(), full=True), (4, 3), (4, 3)),
+]
+# PyTorch has no function that takes these arguments and gives the same numbers.
+OURS_ONLY = [
+    ("global_avg_pool", lambda m, x: m.global_avg_pool(x), IMAGES),
+    ("linear", lambda m, x, w, b: m.linear(x, w, b, relu=True), (6, 4), (5, 4), (5,)),
+    ("conv2d", lambda m, x, w, b: m.conv2d(x, w, b, relu=True), IMAGES, (3, 4, 3, 3), (3,)),
+    ("batch_norm", lambda m, x, w, b: m.batch_norm(x, np.ones(4), np.full(4, 2.0), w, b), IMAGES, (4,), (4,)),
+    ("batch_norm", lambda m, x, r, w: m.batch_norm(x, None, None, w, residual=r, relu=True), IMAGES, IMAGES, (4,)),
+    ("dropout", lambda m, x: m.dropout(x, 0.4), IMAGES),
+    ("dropout2d", lambda m, x: m.dropout2d(x, 0.4), IMAGES),
+]
+
+
+def every(cases):
+    return pytest.mark.parametrize("case", cases, ids=[case[0] for case in cases])
+
+
+def inputs_of(case, dtype=np.float64):
+    rng = np.random.default_rng(1)
+    return [np.asarray(rng.standard_normal(shape), dtype) for shape in case[2:]]
+
+
+def run_ours(case, *fields):
+    with drawing_from(0):
+        return case[1](OURS, *fields)
+
+
+def assert_close(ours, theirs):
+    assert ours.dtype == np.float32
+    assert ours.shape == theirs.shape
+    np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
+def test_every_op_has_a_case():
+    assert {case[0] for case in CASES + OURS_ONLY} == set(OPS)
+    assert set(functional.__all__) <= set(OPS)
+
+
+@every(CASES + OURS_ONLY)
+def test_finite_differences(case):
+    check_derivatives(lambda *fields: run_ours(case, *fields), *inputs_of(case))
+
+
+@every(CASES)
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_float32_matches_pytorch_and_writes_to_nothing_it_was_given(case, order):
+    arrays = [np.array(array, order=order) for array in inputs_of(case, np.float32)]
+    ours, theirs = [parameter(a.copy(order)) for a in arrays], [torch.tensor(a, requires_grad=True) for a in arrays]
+    output, expected = run_ours(case, *ours), case[1](TORCH, *theirs)
+    seed = np.random.default_rng(2).standard_normal(output.shape, np.float32)
+    output.activate_sgd(seed)
+    expected.backward(torch.tensor(seed))
+    assert isinstance(output.forward, np.ndarray)
+    assert_close(output.forward, expected.detach().numpy())
+    assert_close(output.backward, seed)
+    for array, field, tensor in zip(arrays, ours, theirs):
+        assert_close(field.backward, tensor.grad.numpy())
+        np.testing.assert_array_equal(field.forward, array)
+    exact = run_ours(case, *(parameter(a, np.float64) for a in arrays)).total_derivative()
+    np.testing.assert_allclose(output.total_derivative(), exact, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize("error", [np.full(6, 1e-4), np.eye(6)[4] * 1e-3], ids=["everywhere", "in one element"])
+def test_the_checker_rejects_a_slightly_wrong_derivative(mode, error):
+    def sine(x, error):
+        slopes = {each: np.cos(x.forward) * (1 + error * (each == mode)) for each in ("forward", "reverse")}
+        port = GradientPort(x, lambda t: t * slopes["forward"], lambda g: g * slopes["reverse"])
+        return DifferentiableField(np.sin(x.forward), input=port)
+
+    check_derivatives(lambda x: sine(x, 0), np.arange(6))
+    with pytest.raises(AssertionError, match=f"{mode} mode"):
+        check_derivatives(lambda x: sine(x, error), np.arange(6))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "silu", "elu", "gelu", "softplus", "leaky_relu"])
+def test_activations_match_pytorch_at_zero_and_far_from_it(name):
+    values = np.float32([-1e6, -200, -30, 0, 30, 200, 1e6, *np.linspace(-8, 8, 1001)])
+    x, tensor = parameter(values), torch.tensor(values, requires_grad=True)
+    output, expected = OPS[name](x), getattr(TORCH, name)(tensor)
+    output.sum().activate_sgd()
+    expected.sum().backward()
+    assert_close(output.forward, expected.detach().numpy())
+    assert_close(x.backward, tensor.grad.numpy())
+
+
+def test_element_wise_results_keep_their_inputs_memory_order():
+    x = constant(np.ones((2, 5, 7, 4), np.float32).transpose(0, 3, 1, 2))
+    results = [x + x, x * np.ones((4, 1, 1)), 1 - x, x.tanh(), functional.gelu(x), functional.dropout(x)]
+    assert {y.forward.strides for y in [*results, functional.group_norm(x, 2)]} == {x.forward.strides}
+
+
+def test_integers_stay_exact():
+    ids = constant(np.array([2**60 + 1]))
+    assert (ids + 2)[0].item() == autodiff.cat([ids, ids * 0 + 2]).sum().item() == 2**60 + 3
+    assert (ids / 2).forward.dtype == (ids * 0.5).forward.dtype == np.float32
+
+
+X = constant(np.ones((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind", "message"),
+    [
+        (lambda: X + X.T, ShapeError, r"\(2, 3\) and \(3, 2\) do not broadcast"),
+        (lambda: X @ X, ShapeError, r"\(2, 3\) and \(2, 3\)"),
+        (lambda: X.reshape(4, -1), ShapeError, r"\(2, 3\) to \(4, -1\)"),
+        (lambda: X.sum(2), ShapeError, r"dim=2.*\(2, 3\)"),
+        (lambda: X.permute(0, 0), ShapeError, "each axis"),
+        (lambda: autodiff.cat([X, X.T]), ShapeError, r"\(2, 3\), \(3, 2\)"),
+        (lambda: autodiff.stack([X, X.T]), ShapeError, "equal shapes"),
+        (lambda: autodiff.cat(X, X), ValueError, "a list"),
+        (lambda: X + "1", TypeError, "holds numbers"),
+        (lambda: X**X, TypeError, "must be a number"),
+        (lambda: autodiff.where(X == X + 0, X, 0), TypeError, r"a\.eq\(b\)"),
+        (lambda: functional.embedding([2], X), ValueError, "id 2.*0 to 1"),
+        (lambda: functional.embedding([-1], X), ValueError, "id -1"),
+        (lambda: functional.embedding([0.5], X), ValueError, "id 0.5.*integers"),
+    ],
+)
+def test_mistakes_are_named(mistake, kind, message):
+    with pytest.raises(kind, match=message):
+        mistake()
