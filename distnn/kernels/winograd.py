@@ -103,7 +103,7 @@ def _point_at(table: Any, side: int, image: Any, top: int, left: int, size: Any,
         row, is_inside = advance(image, ((top + i) * width + left) * channels), 0 <= top + i < height
         for j in range(side):
             table[i * side + j] = (
-                advance(row, j * channels) if is_inside & (0 <= left + j) & (left + j < width) else outside
+                advance(row, j * channels) if is_inside & (left + j >= 0) & (left + j < width) else outside
             )
 
 

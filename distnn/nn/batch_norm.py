@@ -10,7 +10,7 @@ from distnn.nn.module import Module
 
 
 class BatchNorm(Module):
-    """Normalises each channel by the statistics of this replica's batch, or by its running ones if frozen or evaluating."""
+    """Normalises by the statistics of this replica's batch, or by its running ones if frozen or evaluating."""
 
     _shapes: dict[int, str]
     running_mean: Array | None = None

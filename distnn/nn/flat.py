@@ -7,7 +7,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -160,4 +160,4 @@ def _compact_offsets(arrays: Sequence[Array]) -> list[int] | None:
     offsets = [(array.ctypes.data - first) // array.itemsize for array in arrays]
     spans = sorted((offset, offset + array.size) for offset, array in zip(offsets, arrays))
     are_dense = all(array.transpose(axis_order(array)).flags.c_contiguous for array in arrays)
-    return offsets if are_dense and all(left[1] == right[0] for left, right in zip(spans, spans[1:])) else None
+    return offsets if are_dense and all(left[1] == right[0] for left, right in pairwise(spans)) else None

@@ -1,0 +1,65 @@
+"""The kernel cache and other CPUs, each in processes of their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = """
+import numpy as np
+from distnn.kernels import relu
+print(relu.__file__, relu.where_positive(np.float32([1, -1]), np.float32([7, 8])))
+"""
+
+
+def start(cache, folder, **variables):
+    environment = {**os.environ, "DISTNN_CACHE_DIR": str(cache), **variables}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen([sys.executable, "-c", PROGRAM], cwd=folder, env=environment, text=True, **pipes)
+
+
+def finish(process):
+    output = process.communicate()[0]
+    assert "[7. 0.]" in output
+    return output
+
+
+def test_workers_compile_together_once_wherever_the_package_lies_and_repair_a_torn_cache(tmp_path):
+    cache = tmp_path / "cache"
+    assert any("compiling" in output for output in [*map(finish, [start(cache, tmp_path) for _ in range(2)])])
+
+    archive = shutil.make_archive(str(tmp_path / "shipped"), "zip", ROOT, "distnn")
+    output = finish(start(cache, tmp_path, PYTHONPATH=archive))
+    assert archive in output and "compiling" not in output
+
+    (file,) = cache.glob("*/*")
+    whole = file.read_bytes()
+    file.write_bytes(whole[: len(whole) // 2])
+    assert "compiling" in finish(start(cache, tmp_path))
+    assert file.stat().st_size > len(whole) // 2
+
+
+def test_a_cache_that_cannot_be_written_only_costs_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    assert "Set DISTNN_CACHE_DIR" in finish(start(tmp_path / "file" / "cache", tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("features", "lanes"), [("+avx512f", 16), ("+neon", 4), ("", 4)])
+def test_kernels_are_right_with_the_vectors_and_tiles_of_other_cpus(features, lanes, tmp_path):
+    # The kernels are shaped for the other CPU, and LLVM lowers them to instructions that this one has.
+    program = f"""
+import sys, pytest
+from unittest import mock
+with mock.patch("numba.core.codegen.get_host_cpu_features", return_value={features!r}):
+    from distnn.kernels import vectors
+assert vectors.LANES == {lanes}
+sys.exit(pytest.main(["-qx", "tests/kernels/test_convolution.py", "tests/kernels/test_streaming.py"]))
+"""
+    environment = {**os.environ, "DISTNN_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
