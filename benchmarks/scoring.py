@@ -1,7 +1,8 @@
 """Scoring a cached DataFrame on local[2], beside predict_batch_udf with PyTorch.
 
 PyTorch has the same weights, one thread a task, channels last, batch norm folded, and the best of several batch sizes.
-The sides take turns, and each reports its fastest pass after a warm-up. The rows are random.
+The sides take turns, and each reports its fastest pass after a warm-up. The rows are random. The workers,
+which both sides share, keep freed memory, as suits PyTorch.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import spark_support as support
+from benchmarks.workloads import keep_freed_memory
 from distnn.spark.scoring import predict
 
 ROWS = {"mlp": 60_000, "lenet5": 60_000, "resnet20": 4_000}
@@ -54,18 +56,18 @@ def _compare(df, name, rows, args):
 
 
 def _pytorch(name, model, batch_size, compiled):
-    arrays = [array for key, array in model.state_dict().items() if "num_batches" not in key]
+    state = model.state_dict()
 
     def load():
         import torch
-        from benchmarks.torch_models import TORCH_MODELS
         from torch.fx.experimental.optimization import fuse
 
+        from benchmarks.torch_models import TORCH_MODELS
+
         torch.set_num_threads(1)
+        keep_freed_memory()
         network = TORCH_MODELS[name]().eval()
-        tensors = [tensor for key, tensor in network.state_dict().items() if "num_batches" not in key]
-        for tensor, array in zip(tensors, arrays, strict=True):
-            tensor.copy_(torch.from_numpy(array))
+        network.load_state_dict({key: torch.from_numpy(array) for key, array in state.items()})
         network = fuse(network).to(memory_format=torch.channels_last)
         network = torch.compile(network) if compiled else network
 

@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from distnn import data, manual_seed, models, nn, optim
+from benchmarks import workloads
+from distnn import data, manual_seed, nn, optim
 from distnn.spark import SparkTrainer
 from distnn.spark.session import local_session
 
-MODELS = {"mlp": lambda: models.mlp([784, 256, 128, 10]), "lenet5": models.lenet5, "resnet20": models.cifar_resnet}
-SHAPES = {"mlp": (784,), "lenet5": (1, 28, 28), "resnet20": (3, 32, 32)}
+MODELS = {name: workload.build for name, workload in workloads.MODELS.items()}
+SHAPES = {name: workload.input_shape for name, workload in workloads.MODELS.items()}
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"  # Where Debian's dataset-fashion-mnist puts it.
 BATCH_SIZE, LR, MOMENTUM = 128, 0.05, 0.9
 

@@ -8,8 +8,9 @@ import time
 
 import numpy as np
 import torch
-from benchmarks.torch_models import TORCH_MODELS
 from pyspark.ml.torch.distributor import TorchDistributor
+
+from benchmarks.torch_models import TORCH_MODELS
 
 
 def with_distributor(df, name, shape, recipe):

@@ -14,7 +14,8 @@ CLUSTER = "local-cluster[2,1,1024]"
 
 
 class Sessions:
-    def __init__(self):
+    def __init__(self, scratch):
+        self._defaults = {"spark.local.dir": str(scratch)}
         self._spark = None
         self._kind = None
 
@@ -22,7 +23,7 @@ class Sessions:
         kind = (master, dict(config or {}))
         if kind != self._kind or self._spark.sparkContext._jsc is None:
             self.stop()
-            self._spark, self._kind = local_session(master=master, config=config), kind
+            self._spark, self._kind = local_session(master=master, config={**self._defaults, **kind[1]}), kind
         return self._spark
 
     def stop(self):
@@ -36,11 +37,11 @@ class Sessions:
 
 
 @pytest.fixture(scope="session")
-def sessions():
+def sessions(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Workers import the test modules, for the layers and functions that those define.
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-        sessions = Sessions()
+        sessions = Sessions(tmp_path_factory.mktemp("spark"))
         yield sessions
         sessions.stop()
 

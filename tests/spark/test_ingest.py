@@ -145,18 +145,18 @@ def test_a_union_pairs_the_shards_of_each_replica(spark):
 def test_two_jobs_and_nothing_left_behind(spark):
     context, df = spark.sparkContext, frame(spark)
     before = set(context._jsc.getPersistentRDDs())
-    folder = Path(context._jsc.sc().env().blockManager().diskBlockManager().localDirs()[0].getPath())
-    files = set(folder.glob("*/*"))
+    folder = Path(spark.conf.get("spark.local.dir"))
+    files = set(folder.glob("blockmgr-*/*/*"))
     context.setLocalProperty("spark.jobGroup.id", "ingest")
     rows = ingest(spark, df, 2)
     context.setLocalProperty("spark.jobGroup.id", None)
     assert len(context.statusTracker().getJobIdsForGroup("ingest")) == 2
     assert rows.rdd.getStorageLevel().useDisk and not rows.rdd.getStorageLevel().useMemory
-    assert set(folder.glob("*/shuffle_*")) - files
+    assert set(folder.glob("blockmgr-*/*/shuffle_*")) - files
     rows.release()
     assert set(context._jsc.getPersistentRDDs()) <= before
     for _ in range(100):  # Executors delete in the background.
-        if not (left := set(folder.glob("*/*")) - files):
+        if not (left := set(folder.glob("blockmgr-*/*/*")) - files):
             break
         time.sleep(0.1)
     assert not left

@@ -1,6 +1,6 @@
 """Two tasks against one, at 64 rows a replica, beside independent processes that take bare steps.
 
-A bare step is forward, backward and update on one fixed batch, with no Spark, no shuffling and no exchange. So two
+A bare step is forward, backward and update on fixed batches, with no Spark, no shuffling and no exchange. So two
 independent processes show the most that this machine's two cores can give. The rows are random.
 """
 
@@ -8,14 +8,10 @@ import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks import spark_support as support
-from distnn import nn, optim
-from distnn.data.batch import MiniBatch
-from distnn.kernels.memory import Pool
-from distnn.train.replica import Blueprint
+from benchmarks.workloads import our_step, random_batches
 
 ROWS = 64
 STEPS = {"mlp": 800, "lenet5": 500, "resnet20": 20}  # In an epoch.
@@ -62,22 +58,12 @@ def _keep_barrier(barrier):
 
 
 def _take_bare_steps(name, steps):
-    blueprint, weights = Blueprint.of(support.MODELS[name]())
-    replica = blueprint.make_replica(weights, nn.CrossEntropyLoss())
-    # A low rate: fitting the one batch perfectly would leave denormal gradients, which are slow.
-    updater = optim.SGD(lr=1e-4, momentum=support.MOMENTUM).bind(blueprint.segments)
-    x, y = support.random_rows(name, ROWS)
-    batch, pool = MiniBatch((x,), (y,)), Pool()
-
-    def take_steps(count):
-        for step in range(count):
-            with pool:
-                _, weight, used = replica.differentiate(batch)
-            updater.step(weights, replica.gradient, weight, np.array(used), step, count, count)
-
+    step = our_step(support.MODELS[name](), random_batches(ROWS, support.SHAPES[name]))
     with threadpool_limits(1):
-        take_steps(3)
+        for _ in range(3):
+            step()
         _barrier.wait(timeout=300)
         start = time.perf_counter()
-        take_steps(steps)
+        for _ in range(steps):
+            step()
         return steps * ROWS / (time.perf_counter() - start)
