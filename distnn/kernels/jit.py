@@ -21,18 +21,24 @@ from numba.core import caching, compiler, serialize
 
 logger = logging.getLogger("distnn")
 
+_OPTIONS: Any = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on first use. It releases the GIL, checks no bounds, and may close over integers only."""
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(_named_apart(function))
+    dispatcher = numba.njit(**_OPTIONS, nogil=True)(_named_apart(function))
     dispatcher._cache = _KernelCache(function)
     return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` into the kernels that call it."""
-    options = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(_named_apart(function))  # type: ignore[call-overload]
+    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(_named_apart(function))  # type: ignore[call-overload]
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that kernels call, given by `definition(context, *argument types) -> (signature, code generator)`."""
+    return numba.extending.intrinsic(prefer_literal=True)(definition)
 
 
 def cache_folder() -> Path:

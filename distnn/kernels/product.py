@@ -53,7 +53,7 @@ class Product:
     def __init__(self, kind: tiles.Kind, parts: Sequence[Part], groups: Groups, bias_by_row: bool = False) -> None:
         self._extents = [max(_extents(part, kind, groups)[array] for part in parts) for array in range(3)]
         if kind is tiles.LANES_ALONG_DEPTH:
-            parts = [part._replace(depth=_vectors(part.depth)) for part in parts]
+            parts = [part._replace(depth=_whole_first(_vectors(part.depth))) for part in parts]
         else:
             parts = [part._replace(columns=_vectors(part.columns)) for part in parts]
         shape = min(kind.shapes, key=lambda shape: sum(_cycles(part, *shape) for part in parts))
@@ -85,7 +85,8 @@ class Product:
         if a.size < self._extents[0] or b.size < self._extents[1] or c.size < self._extents[2]:
             raise ValueError(f"A product needs arrays of {self._extents} values, but got {[a.size, b.size, c.size]}.")
         mode = tiles.ADD if add else tiles.OVERWRITE if bias is None else self._bias_mode
-        self._kernel(a, b, c, _NO_BIAS if bias is None else bias, room, *self._tables, mode, 0.0 if relu else -math.inf)
+        inputs = a, b, _NO_BIAS if bias is None else bias
+        self._kernel(inputs, (c, room), self._tables, mode, 0.0 if relu else -math.inf)
 
 
 def _vectors(offsets: Array) -> Array:
@@ -94,6 +95,10 @@ def _vectors(offsets: Array) -> Array:
     starts_run = np.r_[True, (np.diff(offsets) != 1).any(axis=0)][: len(entries)]
     starts = entries[(entries - np.maximum.accumulate(entries * starts_run)) % LANES == 0]
     return np.vstack([offsets[:, starts], np.diff(starts, append=len(entries))])
+
+
+def _whole_first(vectors: Array) -> Array:
+    return vectors[:, np.argsort(vectors[2] < LANES, kind="stable")]
 
 
 def _padded(offsets: Array, extra: int) -> Array:

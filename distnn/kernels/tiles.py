@@ -1,4 +1,8 @@
-"""The kernels behind `Product`. Each keeps a tile of sums in registers while it runs along the depth."""
+"""The kernels behind `Product`. Each keeps a tile of sums in registers while it runs along the depth.
+
+All take flat `inputs` (a, b, bias) and `outputs` (c, scratch memory), the `layout` that `Product` made, a `mode` that
+says what to do with c and the bias, and a `floor` for the result.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +17,7 @@ from distnn.kernels.vectors import (
     REGISTERS,
     advance,
     at_least,
+    fence,
     fma,
     load,
     load_first,
@@ -31,8 +36,8 @@ OVERWRITE, ADD, BIAS_BY_ROW, BIAS_BY_COLUMN = range(4)
 _DEPTH_BLOCK = 256 if LANES < 16 else 128  # A panel of b stays in the first-level cache,
 _ROW_BLOCK = 192  # and a block of a in the second.
 _A_PITCH = _ROW_BLOCK + 16
-_PANEL_ROOM = _DEPTH_BLOCK * 4 * LANES
-ROOM = _PANEL_ROOM + _DEPTH_BLOCK * _A_PITCH
+_PANEL_ROOM, _BIAS_ROOM = _DEPTH_BLOCK * 4 * LANES, 8 * LANES
+ROOM = _PANEL_ROOM + _BIAS_ROOM + _DEPTH_BLOCK * _A_PITCH
 
 
 class Kind(NamedTuple):
@@ -43,9 +48,20 @@ class Kind(NamedTuple):
 
 
 @inline
-def _section(tables: Array, start: int) -> Any:
-    first, length = advance(pointer(tables), start), tables.shape[1]
-    return first, advance(first, length), advance(first, 2 * length)
+def add_outer_product(sums: Any, rows: Any, step: int, height: int, factors: Any, width: int) -> None:
+    """One step of a tile: sums[m, n] += rows[m][step] * factors[n]. The sizes must be constants."""
+    for m in range(height):
+        factor = splat(rows[m][step])
+        for n in range(width):
+            sums[m * width + n] = fma(factor, factors[n], sums[m * width + n])
+        fence()
+
+
+@inline
+def _section(parts: Array, tables: Array, part: int, which: int) -> Any:
+    """The length of a part's rows (0), depth (1) or columns (2), its two tables of offsets, and its lane counts."""
+    first, pitch = advance(pointer(tables), parts[part, 2 * which + 1]), tables.shape[1]
+    return parts[part, 2 * which + 2], first, advance(first, pitch), advance(first, 2 * pitch)
 
 
 @inline
@@ -60,83 +76,85 @@ def _pack_rows(a: Any, row_a: Any, rows: int, depth_a: Any, depth: int, packed: 
                     target[row] = source[row_a[row]]
 
 
+@inline
+def _pack_columns(b_columns: Any, lanes: Any, width: int, depth_b: Any, depth: int, panel: Any) -> None:
+    for k in range(depth):
+        prefetch(b_columns[width - 1], depth_b[k] + width * LANES)
+        for n in range(width):
+            store(panel, (k * width + n) * LANES, load_first(b_columns[n], depth_b[k], lanes[n]))
+    for n in range(width):
+        b_columns[n] = advance(panel, n * LANES)
+
+
+@inline
+def _finish(c: Any, at: int, count: int, total: Any, adds: bool, lowest: Any) -> None:
+    if count:
+        store_first(c, at, at_least(total + load_first(c, at, count) if adds else total, lowest), count)
+
+
 @functools.cache
 def _lanes_along_columns(height: int, width: int) -> Callable[..., None]:
     size = height * width
 
     @kernel
-    def multiply(
-        a_memory: Array,
-        b_memory: Array,
-        c_memory: Array,
-        bias_memory: Array,
-        room: Array,
-        parts: Array,
-        tables: Array,
-        groups: Array,
-        mode: int,
-        floor: float,
-    ) -> None:
-        zero, panel, packed_a = splat(0.0), pointer(room), advance(pointer(room), _PANEL_ROOM)
-        sums, edge, column_bias = local(zero, size), local(zero, size), local(zero, width)
-        a_rows, b_columns = local(panel, height), local(panel, width)
+    def multiply(inputs: Any, outputs: Any, layout: Any, mode: int, floor: float) -> None:
+        parts, tables, groups = layout
+        panel = pointer(outputs[1])
+        # The bias and the floor wait in memory, as the tile needs every register.
+        column_bias, packed_a = advance(panel, _PANEL_ROOM), advance(panel, _PANEL_ROOM + _BIAS_ROOM)
+        sums, edge, lowest = local(splat(0.0), size), local(splat(0.0), size), advance(column_bias, width * LANES)
+        a_rows, b_columns, factors = local(panel, height), local(panel, width), local(splat(0.0), width)
         panel_steps, packed_a_steps = local(mode, _DEPTH_BLOCK), local(mode, _DEPTH_BLOCK)
         for k in range(_DEPTH_BLOCK):
             panel_steps[k], packed_a_steps[k] = k * width * LANES, k * _A_PITCH
 
         for job in range(groups[0] * len(parts)):
-            group, part = job // len(parts), advance(pointer(parts), job % len(parts) * 7)
-            a, b = advance(pointer(a_memory), group * groups[1]), advance(pointer(b_memory), group * groups[2])
-            c, bias = advance(pointer(c_memory), group * groups[3]), advance(pointer(bias_memory), group * groups[4])
-            packs_a, rows, depth, columns = part[0], part[2], part[4], part[6]
-            row_a, row_c, _ = _section(tables, part[1])
-            column_b, column_c, lanes = _section(tables, part[5])
+            group, part = job // len(parts), job % len(parts)
+            a, b = advance(pointer(inputs[0]), group * groups[1]), advance(pointer(inputs[1]), group * groups[2])
+            c, bias = advance(pointer(outputs[0]), group * groups[3]), advance(pointer(inputs[2]), group * groups[4])
+            (rows, row_a, row_c, _), packs_a = _section(parts, tables, part, 0), parts[part, 0]
+            depth, depth_a, depth_b, _ = _section(parts, tables, part, 1)
+            columns, column_b, column_c, lanes = _section(parts, tables, part, 2)
 
             for top in range(0, rows, _ROW_BLOCK):
                 bottom = min(top + _ROW_BLOCK, rows)
                 for front in range(0, max(depth, 1), _DEPTH_BLOCK):
-                    steps = min(_DEPTH_BLOCK, depth - front)
-                    adds, lowest = mode == ADD or front > 0, splat(floor if front + steps == depth else -np.inf)
-                    a_steps, depth_b, _ = _section(tables, part[3] + front)
+                    steps, a_steps, adds = (
+                        min(_DEPTH_BLOCK, depth - front),
+                        advance(depth_a, front),
+                        mode == ADD or front > 0,
+                    )
+                    store(lowest, 0, splat(floor if front + steps == depth else -np.inf))
                     if packs_a:
                         _pack_rows(a, advance(row_a, top), bottom - top, a_steps, steps, packed_a)
                         a_steps = packed_a_steps
 
                     for left in range(0, columns, width):
-                        is_whole, b_steps = True, depth_b
+                        is_whole, b_steps = True, advance(depth_b, front)
                         for n in range(width):
                             is_whole &= lanes[left + n] == LANES
-                            b_columns[n], column_bias[n] = advance(b, column_b[left + n]), zero
+                            b_columns[n], values = advance(b, column_b[left + n]), splat(0.0)
                             if mode == BIAS_BY_COLUMN and not adds:
-                                column_bias[n] = load_first(bias, column_b[left + n], lanes[left + n])
+                                values = load_first(bias, column_b[left + n], lanes[left + n])
+                            store(column_bias, n * LANES, values)
                         if not is_whole or bottom - top > 4 * height:
-                            for k in range(steps):
-                                prefetch(b_columns[width - 1], depth_b[k] + width * LANES)
-                                for n in range(width):
-                                    values = load_first(b_columns[n], depth_b[k], lanes[left + n])
-                                    store(panel, (k * width + n) * LANES, values)
-                            for n in range(width):
-                                b_columns[n] = advance(panel, n * LANES)
+                            _pack_columns(b_columns, advance(lanes, left), width, b_steps, steps, panel)
                             b_steps = panel_steps
 
                         for row in range(top, bottom, height):
                             for m in range(height):
                                 a_rows[m] = advance(packed_a, row - top + m) if packs_a else advance(a, row_a[row + m])
-                                for n in range(width):
-                                    sums[m * width + n] = column_bias[n]
                             if mode == BIAS_BY_ROW and not adds:
-                                for m in range(height):
-                                    for n in range(width):
-                                        sums[m * width + n] = splat(bias[min(row + m, rows - 1)])
+                                for i in range(size):
+                                    sums[i] = splat(bias[min(row + i // width, rows - 1)])
+                            else:
+                                for i in range(size):
+                                    sums[i] = load(column_bias, i % width * LANES)
 
                             for k in range(steps):
-                                a_step, b_step = a_steps[k], b_steps[k]
-                                for m in range(height):
-                                    factor = splat(a_rows[m][a_step])
-                                    for n in range(width):
-                                        sums[m * width + n] = fma(
-                                            factor, load(b_columns[n], b_step), sums[m * width + n]
-                                        )
+                                for n in range(width):
+                                    factors[n] = load(b_columns[n], b_steps[k])
+                                add_outer_product(sums, a_rows, a_steps[k], height, factors, width)
 
                             if is_whole and row + height <= bottom:
                                 if adds:
@@ -145,23 +163,17 @@ def _lanes_along_columns(height: int, width: int) -> Callable[..., None]:
                                             c, row_c[row + i // width] + column_c[left + i % width]
                                         )
                                 for i in range(size):
-                                    store(
-                                        c,
-                                        row_c[row + i // width] + column_c[left + i % width],
-                                        at_least(sums[i], lowest),
-                                    )
+                                    sums[i] = at_least(sums[i], load(lowest, 0))
+                                for i in range(size):
+                                    store(c, row_c[row + i // width] + column_c[left + i % width], sums[i])
                                 continue
                             # Indexing `sums` by a variable would move it from registers to memory.
                             for i in range(size):
                                 edge[i] = sums[i]
-                            for i in range(min(height, bottom - row) * width):
-                                at, count = (
-                                    row_c[row + i // width] + column_c[left + i % width],
-                                    lanes[left + i % width],
-                                )
-                                if count:
-                                    total = edge[i] + load_first(c, at, count) if adds else edge[i]
-                                    store_first(c, at, at_least(total, lowest), count)
+                            for m in range(min(height, bottom - row)):
+                                for n in range(width):
+                                    at = row_c[row + m] + column_c[left + n]
+                                    _finish(c, at, lanes[left + n], edge[m * width + n], adds, load(lowest, 0))
 
     return multiply
 
@@ -171,30 +183,22 @@ def _lanes_along_depth(height: int, width: int) -> Callable[..., None]:
     size = height * width
 
     @kernel
-    def add_dot_products(
-        a_memory: Array,
-        b_memory: Array,
-        c_memory: Array,
-        bias_memory: Array,
-        room: Array,
-        parts: Array,
-        tables: Array,
-        groups: Array,
-        mode: int,
-        floor: float,
-    ) -> None:
+    def add_dot_products(inputs: Any, outputs: Any, layout: Any, mode: int, floor: float) -> None:
+        parts, tables, groups = layout
         sums, totals = local(splat(0.0), size), local(np.float32(0), size)
-        a_rows, b_columns = local(pointer(room), height), local(pointer(room), width)
+        a_rows, b_columns = local(pointer(outputs[1]), height), local(pointer(outputs[1]), width)
         for job in range(groups[0] * len(parts)):
-            group, part = job // len(parts), advance(pointer(parts), job % len(parts) * 7)
-            a, b = advance(pointer(a_memory), group * groups[1]), advance(pointer(b_memory), group * groups[2])
-            c, rows, depth, columns = advance(pointer(c_memory), group * groups[3]), part[2], part[4], part[6]
-            row_a, row_c, _ = _section(tables, part[1])
-            depth_a, depth_b, lanes = _section(tables, part[3])
-            column_b, column_c, _ = _section(tables, part[5])
+            group, part = job // len(parts), job % len(parts)
+            a, b = advance(pointer(inputs[0]), group * groups[1]), advance(pointer(inputs[1]), group * groups[2])
+            c = advance(pointer(outputs[0]), group * groups[3])
+            rows, row_a, row_c, _ = _section(parts, tables, part, 0)
+            depth, depth_a, depth_b, lanes = _section(parts, tables, part, 1)
+            columns, column_b, column_c, _ = _section(parts, tables, part, 2)
 
             for front in range(0, depth, _DEPTH_BLOCK // 2):
-                back = min(front + _DEPTH_BLOCK // 2, depth)
+                back, whole = min(front + _DEPTH_BLOCK // 2, depth), front
+                while whole < back and lanes[whole] == LANES:  # The table lists the whole vectors first.
+                    whole += 1
                 for left in range(0, columns, width):
                     for n in range(width):
                         b_columns[n] = advance(b, column_b[left + n])
@@ -203,24 +207,29 @@ def _lanes_along_depth(height: int, width: int) -> Callable[..., None]:
                             a_rows[m] = advance(a, row_a[row + m])
                         for i in range(size):
                             sums[i] = splat(0.0)
-                        for k in range(front, back):
-                            a_step, b_step, count = depth_a[k], depth_b[k], lanes[k]
-                            if count == LANES:
-                                for i in range(size):
-                                    sums[i] = fma(
-                                        load(a_rows[i // width], a_step), load(b_columns[i % width], b_step), sums[i]
-                                    )
-                            elif count < LANES:
-                                for m in range(height):
-                                    factor = load_first(a_rows[m], a_step, count)
-                                    for n in range(width):
-                                        values = load_first(b_columns[n], b_step, count)
-                                        sums[m * width + n] = fma(factor, values, sums[m * width + n])
+                        for k in range(front, whole):
+                            for i in range(size):
+                                # The shorter side's vectors stay in registers while the longer side's pass by.
+                                m, n = (i // width, i % width) if width <= height else (i % height, i // height)
+                                factors = load(a_rows[m], depth_a[k]), load(b_columns[n], depth_b[k])
+                                sums[m * width + n] = fma(factors[0], factors[1], sums[m * width + n])
+                            fence()
                         for i in range(size):
                             totals[i] = sum_lanes(sums[i])
                         for m in range(min(height, rows - row)):
                             for n in range(min(width, columns - left)):
-                                c[row_c[row + m] + column_c[left + n]] += totals[m * width + n]
+                                a_row, b_column, rest = (
+                                    advance(a, row_a[row + m]),
+                                    advance(b, column_b[left + n]),
+                                    splat(0.0),
+                                )
+                                for k in range(whole, back):
+                                    factor = load_first(a_row, depth_a[k], lanes[k])
+                                    rest = fma(factor, load_first(b_column, depth_b[k], lanes[k]), rest)
+                                total = (
+                                    totals[m * width + n] + sum_lanes(rest) if whole < back else totals[m * width + n]
+                                )
+                                c[row_c[row + m] + column_c[left + n]] += total
 
     return add_dot_products
 
@@ -228,26 +237,14 @@ def _lanes_along_depth(height: int, width: int) -> Callable[..., None]:
 @functools.cache
 def _channelwise(height: int, width: int) -> Callable[..., None]:
     @kernel
-    def multiply(
-        a_memory: Array,
-        b_memory: Array,
-        c_memory: Array,
-        bias_memory: Array,
-        room: Array,
-        parts: Array,
-        tables: Array,
-        groups: Array,
-        mode: int,
-        floor: float,
-    ) -> None:
-        a, b, c, bias = pointer(a_memory), pointer(b_memory), pointer(c_memory), pointer(bias_memory)
+    def multiply(inputs: Any, outputs: Any, layout: Any, mode: int, floor: float) -> None:
+        parts, tables, _ = layout
+        a, b, c, bias = pointer(inputs[0]), pointer(inputs[1]), pointer(outputs[0]), pointer(inputs[2])
         sums, a_rows = local(splat(0.0), height), local(a, height)
-        for job in range(len(parts)):
-            part = advance(pointer(parts), job * 7)
-            rows, depth, columns = part[2], part[4], part[6]
-            row_a, row_c, _ = _section(tables, part[1])
-            depth_a, depth_b, _ = _section(tables, part[3])
-            channels, _, lanes = _section(tables, part[5])
+        for part in range(len(parts)):
+            rows, row_a, row_c, _ = _section(parts, tables, part, 0)
+            depth, depth_a, depth_b, _ = _section(parts, tables, part, 1)
+            columns, channels, _, lanes = _section(parts, tables, part, 2)
 
             for front in range(0, max(depth, 1), 64):
                 back = min(front + 64, depth)
@@ -264,18 +261,15 @@ def _channelwise(height: int, width: int) -> Callable[..., None]:
                                 sums[m] = fma(load_first(a_rows[m], depth_a[k], count), factor, sums[m])
                         for m in range(height):
                             if row + m < rows:
-                                at = row_c[row + m] + channel
-                                total = sums[m] + load_first(c, at, count) if adds else sums[m]
-                                store_first(c, at, at_least(total, lowest), count)
+                                _finish(c, row_c[row + m] + channel, count, sums[m], adds, lowest)
 
     return multiply
 
 
+_HAS_FEW = REGISTERS == 16
 # Vectors run along the columns, and each value of a is broadcast: the ordinary matrix product.
-LANES_ALONG_COLUMNS = Kind(
-    _lanes_along_columns, ((6, 2), (4, 3), (8, 1)) if REGISTERS == 16 else ((6, 4), (8, 2), (8, 1))
-)
+LANES_ALONG_COLUMNS = Kind(_lanes_along_columns, ((6, 2), (4, 3), (8, 1)) if _HAS_FEW else ((6, 4), (8, 2), (8, 1)))
 # Vectors run along the depth, and the lanes are summed last. It always adds to c, and takes no bias.
-LANES_ALONG_DEPTH = Kind(_lanes_along_depth, ((4, 3), (3, 4)) if REGISTERS == 16 else ((5, 3), (5, 4)))
+LANES_ALONG_DEPTH = Kind(_lanes_along_depth, ((4, 3), (3, 4)) if _HAS_FEW else ((5, 3), (5, 4)))
 # Each column is a channel with its own values of a, at the same offset in all three arrays: depthwise convolution.
 CHANNELWISE = Kind(_channelwise, ((6, 1),))

@@ -4,16 +4,19 @@ LLVM lowers these to whatever the CPU has, so a kernel is correct everywhere. No
 """
 
 import operator
+import os
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
-_features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+from distnn.kernels.jit import intrinsic
+
+_features = os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()).split(",")
 LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4
 REGISTERS = 32 if "+avx512f" in _features or "+neon" in _features else 16
 
@@ -89,7 +92,7 @@ def advance(_: Any, address: Any, elements: Any) -> Any:
     return address(address, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def local(_: Any, example: Any, count: Any) -> Any:
     """Uninitialised room for a constant `count` of values like `example`. With constant indices it is registers."""
     item = types.unliteral(example)
@@ -164,6 +167,26 @@ def prefetch(_: Any, address: Any, index: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, _INT(0), _INT(2), _INT(1))
 
     return types.void(address, types.intp), emit
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """No instruction. In a tile's loop it stops LLVM from unrolling and reordering, which would spill the tile."""
+
+    def emit(_: Any, builder: Any, *__: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+    return types.void(), emit
+
+
+@intrinsic
+def opaque(_: Any, index: Any) -> Any:
+    """`index`, with its origin hidden, so that LLVM shares it between a tile's rows and does not chain their sums."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, side_effect=False)
+
+    return types.intp(types.intp), emit
 
 
 @intrinsic

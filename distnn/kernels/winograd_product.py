@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from distnn.kernels.jit import inline, kernel
-from distnn.kernels.vectors import LANES, REGISTERS, advance, fma, load, local, prefetch, splat, store
+from distnn.kernels.tiles import add_outer_product
+from distnn.kernels.vectors import LANES, REGISTERS, advance, load, local, opaque, prefetch, splat, store
 
 PANEL = 2 * LANES
 ROW_MULTIPLE = 4
@@ -18,18 +19,19 @@ def _strip(height: int, width: int) -> Callable[..., None]:
     @inline
     def multiply_strip(top: int, bottom: int, depth: int, a: Any, b: Any, c: Any, ahead: Any, adds: bool) -> None:
         (a_first, a_row, a_step), (b_first, b_step), (c_first, c_row) = a, b, c
-        sums = local(splat(0.0), size)
+        sums, factors, a_rows = local(splat(0.0), size), local(splat(0.0), width), local(a_first, height)
         for row in range(top, bottom, height):
-            left, right, out = advance(a_first, row * a_row), b_first, advance(c_first, row * c_row)
+            right, out = b_first, advance(c_first, row * c_row)
+            for m in range(height):
+                a_rows[m] = advance(a_first, (row + m) * a_row)
             for i in range(size):
                 sums[i] = splat(0.0)
-            for _ in range(depth):
+            for k in range(depth):
                 prefetch(ahead, 0)
-                for m in range(height):
-                    factor = splat(left[m * a_row])
-                    for n in range(width):
-                        sums[m * width + n] = fma(factor, load(right, n * LANES), sums[m * width + n])
-                left, right, ahead = advance(left, a_step), advance(right, b_step), advance(ahead, 4)
+                for n in range(width):
+                    factors[n] = load(right, n * LANES)
+                add_outer_product(sums, a_rows, opaque(k * a_step), height, factors, width)
+                right, ahead = advance(right, b_step), advance(ahead, 4)
             if adds:
                 for i in range(size):
                     sums[i] = sums[i] + load(out, i // width * c_row + i % width * LANES)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import types
-from numba.extending import intrinsic
 
+from distnn.kernels.jit import intrinsic
 from distnn.kernels.vectors import LANES, VECTOR, emit_at_least, emit_load, emit_store, vector
 
 A, B = 0.75, 1.5

@@ -28,6 +28,9 @@ def predict(network: Callable[..., Any], inputs: tuple[Any, ...], batch_size: in
             output = network(*(column[rows] for column in columns))
             several = isinstance(output, (tuple, list))
             values = [np.asarray(field) for field in (output if several else [output])]
+            count = len(columns[0][rows])
+            if shapes := [value.shape for value in values if value.shape[:1] != (count,)]:
+                raise ValueError(f"predict needs one output for each row, but {count} rows gave shape {shapes[0]}.")
             results = results or [np.empty((lengths[0], *value.shape[1:]), value.dtype) for value in values]
             for result, value in zip(results, values):
                 result[rows] = value

@@ -58,6 +58,11 @@ def test_predict_takes_and_gives_several_arrays_of_any_length(count):
     assert models.cifar_resnet(8).predict(rows(min(count, 2), 3, 8, 8)).shape == (min(count, 2), 10)
 
 
+def test_predict_refuses_an_output_that_is_not_by_row():
+    with pytest.raises(ValueError, match=r"5 rows gave shape \(1, 3\)"):
+        nn.Constant(rows(1, 3)).predict(rows(5, 3))
+
+
 def test_predict_evaluates_and_gives_each_layer_its_mode_back():
     model, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout().eval()), rows(5, 3)
     np.testing.assert_allclose(model.predict(x), x, rtol=1e-4)
