@@ -34,13 +34,14 @@ class DecodeImage(Transform):
         images = [self._decode(index, content) for index, content in enumerate(batch)]
         if not images:
             return np.empty((0, self.channels, *(self.size or (0, 0))), np.float32)
-        [(usual, _)] = Counter(image.shape for image in images).most_common(1)
+        [(usual, count)] = Counter(image.shape for image in images).most_common(1)
         for index, image in enumerate(images):
             if image.shape != usual:
                 raise RowError(
                     index,
                     f"the image is {image.shape[0]}x{image.shape[1]} (height x width), "
-                    f"but others are {usual[0]}x{usual[1]}. DecodeImage(size=...) brings them all to one size.",
+                    f"but its batch has {count} of {usual[0]}x{usual[1]}. "
+                    "DecodeImage(size=...) brings them all to one size.",
                 )
         return scale_bytes(np.stack(images).transpose(0, 3, 1, 2))
 

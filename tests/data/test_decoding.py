@@ -74,7 +74,7 @@ def test_size_covers_and_crops_the_centre():
         (encode(RGB)[:-60], "cannot be decoded"),
         (encode(random_bytes(64, 64, 3), "JPEG")[:-500], "truncated"),
         (encode(GREY.astype(np.float32), "TIFF"), "32-bit"),
-        (encode(RGB[:5]), r"is 5x8 .* others are 6x8.*size="),
+        (encode(RGB[:5]), r"is 5x8 .* has 2 of 6x8.*size="),
     ],
     ids=range(6),
 )

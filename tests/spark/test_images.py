@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from distnn import Trainer, data, nn, optim
+from distnn.nn.random import manual_seed
+from distnn.spark import SparkTrainer, read_image_folder
+from tests.data.image_files import encode, random_bytes
+
+NAMES = ["big cats/_DSC1.PNG", "big cats/a:b [1].png", "big cats/more/c.jpeg", "café/100% é.JPG", "café/z.png"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed, name in enumerate(NAMES):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        content = encode(random_bytes(4, 6, 3, seed=seed), "PNG" if name.lower().endswith("png") else "JPEG")
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / ".DS_Store").write_bytes(b"junk")
+    (tmp_path / "café" / "Thumbs.db").write_bytes(b"junk")
+    return tmp_path
+
+
+def make_trainer(kind, **options):
+    manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(72, 2))
+    options = {"transform": [data.DecodeImage()], "batch_size": 5, "replicas": 1, **options}
+    return model, kind(model, nn.CrossEntropyLoss(), optim.SGD(lr=0.1), **options)
+
+
+def test_every_image_is_a_row(spark, folder):
+    frame = read_image_folder(spark, folder)
+    assert frame.schema["label"].metadata["classes"] == ["big cats", "café"]
+    assert sorted(map(tuple, frame.collect())) == [
+        (str(folder / name), label, name.split("/")[0], (folder / name).read_bytes())
+        for name, label in zip(NAMES, [0, 0, 0, 1, 1])
+    ]
+    unlabelled = read_image_folder(spark, (folder / "café").as_uri())
+    assert (unlabelled.columns, unlabelled.count()) == (["path", "features"], 2)
+
+
+def test_a_folder_trains_to_the_same_bits_as_its_bytes_in_memory(spark, folder):
+    options = {"replicas": 2, "augment": [data.RandomCrop((4, 6), 1), data.RandomHorizontalFlip()]}
+    (model, on_spark), (expected, in_memory) = (make_trainer(kind, **options) for kind in (SparkTrainer, Trainer))
+    on_spark.fit(read_image_folder(spark, folder), epochs=2)
+    contents = np.array([(folder / name).read_bytes() for name in NAMES], object)
+    in_memory.fit((contents, np.array([0, 0, 0, 1, 1])), epochs=2)
+    np.testing.assert_equal(model.state_dict(), expected.state_dict())
+
+
+def test_a_corrupt_file_is_named_or_skipped(spark, folder):
+    (folder / "café" / "zz empty.jpg").touch()
+    with pytest.raises(Exception, match=r"zz empty.jpg' is not in a known format.*skip_corrupt"):
+        make_trainer(SparkTrainer)[1].fit(read_image_folder(spark, folder), epochs=1)
+    (folder / "café" / "cut.jpg").write_bytes(encode(random_bytes(64, 64, 3), "JPEG")[:-500])
+    assert read_image_folder(spark, folder, skip_corrupt=True).count() == 5
+
+
+def test_an_image_of_another_size_is_named(spark, folder):
+    (folder / NAMES[-1]).write_bytes(encode(random_bytes(9, 9, 3)))
+    # In a batch of two, either is the odd one.
+    with pytest.raises(ValueError, match=r"(z.png: the image is 9x9 .* of 4x6|\.\w+: the image is 4x6 .* 1 of 9x9)"):
+        make_trainer(SparkTrainer)[1].fit(read_image_folder(spark, folder), epochs=1)

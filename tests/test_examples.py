@@ -1,0 +1,85 @@
+"""Runs the scripts and examples as a user does."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import distnn
+from distnn import data
+from tests.data.image_files import encode, random_bytes, write_cifar
+
+ROOT = Path(__file__).parents[1]
+SAMPLE = ROOT / "examples" / "fashion-mnist"
+
+
+def run(folder, script, *arguments, **environment):
+    environment = {**os.environ, "SPARK_LOCAL_IP": "127.0.0.1", **environment}
+    command = [ROOT / "scripts" / script, *arguments]
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def submit(folder, example, *arguments, master="local[2]"):
+    options = "--master", master, "--conf", "spark.ui.enabled=false"
+    return run(folder, "submit", *options, ROOT / "examples" / example, *arguments)
+
+
+def accuracy(output):
+    return float(re.search(r"Test accuracy: ([\d.]+)%", output)[1])
+
+
+def test_a_job_runs_on_executors_through_spark_submit(tmp_path):
+    output = submit(tmp_path, "custom_layer.py", SAMPLE, "--epochs", "1", master="local-cluster[2,1,1024]")
+    assert "GatedResidual" in output and accuracy(output) > 60
+
+
+def test_submit_adds_distnn_to_the_users_own_files(tmp_path):
+    launcher = tmp_path / "bin" / "spark-submit"
+    launcher.parent.mkdir()
+    launcher.write_text(f"#!{sys.executable}\nimport sys\nprint(*sys.argv[1:], sep='\\n')")
+    launcher.chmod(0o755)
+    given = ["--py-files", "a.py", "-v", "--name", "my job", "--py-files=b.zip", "job.py", "--py-files", "mine"]
+    *options, py_files, job, flag, value = run(tmp_path, "submit", *given, SPARK_HOME=str(tmp_path)).splitlines()
+    assert options[-4:] == ["-v", "--name", "my job", "--py-files"] and [job, flag, value] == given[-3:]
+    archive, *own = py_files.split(",")
+    assert own == ["a.py", "b.zip"] and "distnn/nn/module.py" in zipfile.ZipFile(archive).namelist()
+
+
+@pytest.mark.slow
+def test_the_quickstart_saves_the_model_that_it_scored(tmp_path):
+    printed = accuracy(run(tmp_path, "quickstart"))
+    _, (x, y) = data.load_mnist(SAMPLE)
+    guesses = distnn.load(tmp_path / "lenet.safetensors").predict(x).argmax(axis=1)
+    assert printed > 78 and printed == pytest.approx(100 * (guesses == y).mean(), abs=0.2)
+
+
+@pytest.mark.slow
+def test_lenet(tmp_path):
+    output = submit(tmp_path, "lenet.py", SAMPLE)
+    assert "guess" in output and accuracy(output) > 45
+
+
+@pytest.mark.slow
+def test_the_autoencoder_beats_the_mean_image(tmp_path):
+    error, baseline = map(
+        float, re.findall(r"0\.\d+", submit(tmp_path, "autoencoder.py", SAMPLE, "--epochs", "3"))[-2:]
+    )
+    assert error < baseline / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "classes"), [([], 10), (["--images"], 2)])
+def test_cifar_resnet(tmp_path, options, classes):
+    write_cifar(tmp_path)
+    for seed, name in enumerate(["train/cat/a", "train/cat/b", "train/dog/a", "test/dog/a"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.jpg").write_bytes(encode(random_bytes(30 + seed, 40, 3, seed=seed), "JPEG"))
+    output = submit(tmp_path, "cifar_resnet.py", ".", *options, "--depth", "8", "--epochs", "1", "--out", "model")
+    assert "Test accuracy" in output
+    assert distnn.load(tmp_path / "model").predict(random_bytes(1, 3, 32, 32) / 255).shape == (1, classes)
