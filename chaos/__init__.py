@@ -1,0 +1,1 @@
+"""Breaks real fits, and checks that they end with the bits of undisturbed ones. Linux only."""
