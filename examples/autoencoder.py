@@ -4,6 +4,7 @@ scripts/submit examples/autoencoder.py examples/fashion-mnist
 """
 
 import argparse
+import logging
 
 import numpy as np
 from pyspark.sql import SparkSession
@@ -23,6 +24,8 @@ parser.add_argument("--epochs", type=int, default=10)
 parser.add_argument("--out", help="a path or URI to save the encoder to")
 args = parser.parse_args()
 
+logging.basicConfig(format="%(message)s")
+logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
 x, x_test = (images.reshape(len(images), -1) for images, _ in data.load_mnist(args.folder))
 
@@ -35,3 +38,4 @@ print(f"Test error: {history.epochs[-1]['val_loss']:.4f} (the mean image: {np.me
 print(f"The test images' codes have shape {encoder.predict(x_test).shape}")
 if args.out:
     distnn.save(encoder, args.out)
+spark.stop()

@@ -5,6 +5,7 @@ scripts/submit examples/cifar_resnet.py my-images --images
 """
 
 import argparse
+import logging
 
 from pyspark.sql import SparkSession
 
@@ -23,6 +24,8 @@ parser.add_argument("--checkpoint-dir", help="with it, a rerun goes on from wher
 parser.add_argument("--out", help="a path or URI to save the model to")
 args = parser.parse_args()
 
+logging.basicConfig(format="%(message)s")
+logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
 normalize = data.Normalize(data.Cifar10DataLoader.train_mean, data.Cifar10DataLoader.train_std)
 if args.images:
@@ -53,3 +56,4 @@ print(f"Training loss: {last['loss']:.3f}")
 print(f"Test accuracy: {last['val_accuracy']:.2%}")
 if args.out:
     distnn.save(model, args.out)
+spark.stop()

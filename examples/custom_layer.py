@@ -4,6 +4,7 @@ scripts/submit examples/custom_layer.py examples/fashion-mnist
 """
 
 import argparse
+import logging
 
 import numpy as np
 from pyspark.sql import SparkSession
@@ -34,6 +35,8 @@ parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--out", help="a path or URI to save the model to; loading it needs the class GatedResidual")
 args = parser.parse_args()
 
+logging.basicConfig(format="%(message)s")
+logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
 train, test = data.load_mnist(args.folder)
 
@@ -44,3 +47,4 @@ trainer.fit(train, epochs=args.epochs)
 print(f"Test accuracy: {trainer.evaluate(test)['accuracy']:.2%}")
 if args.out:
     distnn.save(model, args.out)
+spark.stop()

@@ -4,6 +4,7 @@ scripts/submit examples/lenet.py examples/fashion-mnist
 """
 
 import argparse
+import logging
 
 import pandas as pd
 from pyspark.sql import SparkSession
@@ -18,6 +19,8 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--out", help="a path or URI to save the model to")
 args = parser.parse_args()
 
+logging.basicConfig(format="%(message)s")
+logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.config("spark.sql.execution.arrow.pyspark.enabled", "true").getOrCreate()
 train, test = (
     spark.createDataFrame(
@@ -37,3 +40,4 @@ guesses = scored.selectExpr("label", "array_position(prediction, array_max(predi
 print("The commonest mistakes:")
 guesses.where("guess != label").groupBy("label", "guess").count().orderBy("count", ascending=False).show(5)
 print(f"Test accuracy: {history.epochs[-1]['val_accuracy']:.2%}")
+spark.stop()
