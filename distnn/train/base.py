@@ -110,8 +110,8 @@ class BaseTrainer:
         checkpoints = Checkpoints(self._checkpoint_dir, self._keep_checkpoints) if self._checkpoint_dir else None
         saved, saved_fingerprint = (checkpoints and checkpoints.load_newest()) or (None, None)
         snapshot = self._carry_on(self._last_fit, weights) if self._last_fit else None
-        if saved and (snapshot is None or saved.position.step > snapshot.position.step):
-            logger.info("Resuming from step %d, saved in '%s'.", saved.position.step, self._checkpoint_dir)
+        if checkpoints and saved and (snapshot is None or saved.position.step > snapshot.position.step):
+            logger.info("Resuming from step %d, saved in '%s'.", saved.position.step, checkpoints.name)
             snapshot = saved
         if snapshot is None:
             replicas = self._choose_replicas(cores)

@@ -19,28 +19,29 @@ class Checkpoints:
     def __init__(self, folder: storage.Location, keep: int) -> None:
         self.folder = folder
         self.keep = keep
+        self.name = _without_credentials(folder)
         self._saved: Position | None = None
         self._damaged: set[str] = set()
 
     def load_newest(self) -> tuple[Snapshot, Fingerprint] | None:
         """The newest sound checkpoint, or None if the folder has none at all."""
         if storage.is_file(self.folder):
-            raise ValueError(f"checkpoint_dir must be a folder, but '{self.folder}' is a file.")
+            raise ValueError(f"checkpoint_dir must be a folder, but '{self.name}' is a file.")
         for name in reversed(self._list(_CHECKPOINT)):
             location = storage.join(self.folder, name)
             try:
                 snapshot, fingerprint = decode(storage.read_bytes(location))
             except DamagedCheckpoint as damage:
-                logger.warning("Skipping the damaged checkpoint '%s': %s.", location, damage)
+                logger.warning("Skipping the damaged checkpoint '%s': %s.", _without_credentials(location), damage)
                 self._damaged.add(name)
             except ValueError as error:
-                raise ValueError(f"Cannot resume from '{location}': {error}.") from None
+                raise ValueError(f"Cannot resume from '{_without_credentials(location)}': {error}.") from None
             else:
                 self._saved = snapshot.position
                 return snapshot, fingerprint
         if self._damaged:
             raise ValueError(
-                f"Every checkpoint in '{self.folder}' is damaged: {', '.join(sorted(self._damaged))}. "
+                f"Every checkpoint in '{self.name}' is damaged: {', '.join(sorted(self._damaged))}. "
                 "Restore one, or delete them to start again."
             )
         return None
@@ -54,7 +55,7 @@ class Checkpoints:
         if differences:
             more = [f"and {len(differences) - 8} more"] if len(differences) > 8 else []
             raise ValueError(
-                f"checkpoint_dir '{self.folder}' holds another run. Use a new folder, or put back what differs:\n  "
+                f"checkpoint_dir '{self.name}' holds another run. Use a new folder, or put back what differs:\n  "
                 + "\n  ".join(differences[:8] + more)
             )
 
@@ -82,3 +83,7 @@ class Checkpoints:
 
     def _list(self, pattern: re.Pattern[str]) -> list[str]:
         return [name for name in storage.list_files(self.folder) if pattern.fullmatch(name)]
+
+
+def _without_credentials(location: storage.Location) -> str:
+    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", str(location))

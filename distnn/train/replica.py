@@ -64,7 +64,7 @@ class ModuleReplica:
         if not self.model.training:
             self.model.train()
         total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
-        return total.forward.item(), weight, write_gradients(total, self._parameters)
+        return total.forward.item(), weight, write_gradients(total, self._parameters, weight)
 
     def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
         with no_gradient():
