@@ -55,21 +55,23 @@ def batch_norm(
     affine = Affine(mean, scale, np.zeros_like(mean) if b is None else b.forward)
     y = kernels.normalize(images, affine, None if residual is None else residual.forward, relu)
 
-    def through_normalization(gradient: Array, rectified_output: Array | None, wanted: bool) -> Sequence[Array | None]:
-        passed, total, weighted = kernels.gradient_sums(images, rectified_output, gradient, mean)
+    def through_normalization(gradient: Array, relu: bool, wanted: bool) -> Sequence[Array | None]:
+        gates = relu and residual is None
+        passed, total, weighted = kernels.gradient_sums(
+            images, y if relu and not gates else None, gradient, affine, gates
+        )
         share = -scale / max(count, 1) * uses_batch
-        correction = Affine(mean, share * weighted * inverse_deviation**2, share * total)
-        is_spare = rectified_output is not None and residual is None
-        x_gradient = kernels.input_gradient(images, passed, scale, correction, is_spare) if wanted else None
+        correction = share * weighted * inverse_deviation**2, share * total
+        x_gradient = kernels.input_gradient(images, passed, affine, gates, *correction) if wanted else None
         return x_gradient, (weighted * inverse_deviation).astype(y.dtype), total.astype(y.dtype), passed
 
     jacobians = (
-        lambda tangent: through_normalization(tangent, None, True)[0],  # The Jacobian is symmetric.
+        lambda tangent: through_normalization(tangent, False, True)[0],  # The Jacobian is symmetric.
         lambda tangent: kernels.normalize(images, Affine(mean, inverse_deviation * tangent, 0 * mean), None, False),
         lambda tangent: tangent[:, None, None],
         lambda tangent: tangent,
     )
-    adjoint_of = jointly(lambda gradient: through_normalization(gradient, y if relu else None, x.needs_gradient))
+    adjoint_of = jointly(lambda gradient: through_normalization(gradient, relu, x.needs_gradient))
     ports = {
         name: GradientPort(field, rectified(jacobians[position], y, relu), adjoint_of(position))  # type: ignore[arg-type]
         for position, (name, field) in enumerate({"input": x, "weight": w, "bias": b, "residual": residual}.items())

@@ -69,29 +69,36 @@ def normalize(x: Array, affine: Affine, residual: Array | None, relu: bool) -> A
     return y
 
 
-def gradient_sums(x: Array, y: Array | None, gradient: Array, center: Array) -> tuple[Array, Array, Array]:
-    """The gradient behind the ReLU that gave `y`, if any; its sum by channel; and its sum times (x - center)."""
+def gradient_sums(x: Array, y: Array | None, gradient: Array, affine: Affine, relu: bool) -> tuple[Array, Array, Array]:
+    """Two sums by channel of the gradient behind the ReLU, if any: plain, and times (x - center).
+
+    Where the ReLU came after a residual, pass its result `y`; the first result is then the gradient behind it. Without
+    one, `relu` finds where it passed from `x` again, which spares reading and writing an array.
+    """
     if x.dtype != FLOAT:
         passed = gradient if y is None else np.where(y > 0, gradient, 0)
-        return passed, passed.sum(axis=(0, 2, 3)), (passed * (x - center[:, None, None])).sum(axis=(0, 2, 3))
+        gated = _gated(x, passed, affine, relu)
+        return passed, gated.sum(axis=(0, 2, 3)), (gated * (x - affine.center[:, None, None])).sum(axis=(0, 2, 3))
     order, sums = image_order(x), np.zeros((2, x.shape[1]))
     passed, memory = (gradient, _NOTHING) if y is None else allocate(x.shape, order)
     arrays = memory_of(x, order), _NOTHING if y is None else memory_of(y, order), memory_of(gradient, order), memory
-    _gradient_sums(*arrays, np.array([center], FLOAT), sums, *_layout(x.shape, order))
+    _gradient_sums(*arrays, np.array(affine, FLOAT), relu, sums, *_layout(x.shape, order))
     return passed, sums[0], sums[1]
 
 
-def input_gradient(x: Array, gradient: Array, scale: Array, correction: Affine, overwrite: bool) -> Array:
-    """gradient * scale + the `correction` of x. With `overwrite` it takes the place of `gradient`."""
+def input_gradient(x: Array, gradient: Array, affine: Affine, relu: bool, slope: Array, offset: Array) -> Array:
+    """gradient * scale + (x - center) * slope + offset, with `relu` as in `gradient_sums`."""
     if x.dtype != FLOAT:
-        return gradient * scale[:, None, None] + normalize(x, correction, None, False)
-    order = image_order(x)
-    gradients = memory_of(gradient, order)
-    x_gradient, memory = (gradient, gradients) if overwrite else allocate(x.shape, order)
-    _input_gradient(
-        memory_of(x, order), gradients, memory, np.array([*correction, scale], FLOAT), *_layout(x.shape, order)
-    )
+        correction = normalize(x, Affine(affine.center, slope, offset), None, False)
+        return _gated(x, gradient, affine, relu) * affine.scale[:, None, None] + correction
+    order, factors = image_order(x), np.array([*affine, slope, offset], FLOAT)
+    x_gradient, memory = allocate(x.shape, order)
+    _input_gradient(memory_of(x, order), memory_of(gradient, order), memory, factors, relu, *_layout(x.shape, order))
     return x_gradient
+
+
+def _gated(x: Array, gradient: Array, affine: Affine, relu: bool) -> Array:
+    return np.where(normalize(x, affine, None, False) > 0, gradient, 0) if relu else gradient
 
 
 def _sums(memory: Array, origin: Array, shape: tuple[int, ...], order: Order) -> Array:
@@ -101,9 +108,9 @@ def _sums(memory: Array, origin: Array, shape: tuple[int, ...], order: Order) ->
 
 
 def _layout(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
-    """The channel of each place in each run's period, and room for four values per place."""
+    """The channel of each place in each run's period, and room for five values per place."""
     channels = _channels(shape[1], order, math.prod(shape) // shape[1] < 1024)
-    return channels, empty((4 * channels.shape[1],))
+    return channels, empty((5 * channels.shape[1],))
 
 
 @functools.lru_cache(256)
@@ -121,7 +128,13 @@ def _spread(values: Array, channels: Array, run: int, room: Array) -> Any:
         for place in range(period):
             pointer(room)[kind * period + place] = values[kind, channels[run, place]]
     first = pointer(room)
-    return first, advance(first, period), advance(first, 2 * period), advance(first, 3 * period)
+    return (
+        first,
+        advance(first, period),
+        advance(first, 2 * period),
+        advance(first, 3 * period),
+        advance(first, 4 * period),
+    )
 
 
 @inline
@@ -142,7 +155,7 @@ def _clear(first: Any, second: Any, period: int) -> None:
 def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, room: Array) -> None:
     period, length = channels.shape[1], len(x) // len(channels)
     for run in range(len(channels)):
-        (origin, total, squares, _), end = _spread(origins, channels, run, room), (run + 1) * length
+        (origin, total, squares, _, _), end = _spread(origins, channels, run, room), (run + 1) * length
         for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
             _clear(total, squares, period)
             for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
@@ -158,7 +171,7 @@ def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, room: A
 def _normalize(x: Array, residual: Array, y: Array, affine: Array, relu: bool, channels: Array, room: Array) -> None:
     period, length, floor = channels.shape[1], len(x) // len(channels), splat(0.0 if relu else -np.inf)
     for run in range(len(channels)):
-        (center, scale, shift, _), end = _spread(affine, channels, run, room), (run + 1) * length
+        (center, scale, shift, _, _), end = _spread(affine, channels, run, room), (run + 1) * length
         for start in range(run * length, end, period):
             for place in range(0, min(period, end - start), LANES):
                 i, left = start + place, end - start - place
@@ -172,41 +185,49 @@ def _normalize(x: Array, residual: Array, y: Array, affine: Array, relu: bool, c
 
 @kernel
 def _gradient_sums(
-    x: Array, y: Array, gradient: Array, passed: Array, centers: Array, sums: Array, channels: Array, room: Array
+    x: Array,
+    y: Array,
+    gradient: Array,
+    passed: Array,
+    affine: Array,
+    relu: bool,
+    sums: Array,
+    channels: Array,
+    room: Array,
 ) -> None:
     period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
     for run in range(len(channels)):
-        (center, total, weighted, _), end = _spread(centers, channels, run, room), (run + 1) * length
+        (center, scale, shift, total, weighted), end = _spread(affine, channels, run, room), (run + 1) * length
         for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
             _clear(total, weighted, period)
             for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
                 for place in range(0, min(period, end - start), LANES):
                     i, left = start + place, end - start - place
-                    value, offset = (
-                        load_first(pointer(gradient), i, left),
-                        load_first(pointer(x), i, left) - load(center, place),
-                    )
-                    if len(y):
+                    value = load_first(pointer(gradient), i, left)
+                    centered = load_first(pointer(x), i, left) - load(center, place)
+                    if relu:
+                        value = where_greater(fma(centered, load(scale, place), load(shift, place)), zero, value, zero)
+                    elif len(y):
                         value = where_greater(load_first(pointer(y), i, left), zero, value, zero)
                         store_first(pointer(passed), i, value, left)
                     store(total, place, load(total, place) + value)
-                    store(weighted, place, fma(value, offset, load(weighted, place)))
+                    store(weighted, place, fma(value, centered, load(weighted, place)))
             _flush(total, weighted, channels, run, sums)
 
 
 @kernel
-def _input_gradient(x: Array, gradient: Array, x_gradient: Array, factors: Array, channels: Array, room: Array) -> None:
-    period, length = channels.shape[1], len(x) // len(channels)
+def _input_gradient(
+    x: Array, gradient: Array, x_gradient: Array, factors: Array, relu: bool, channels: Array, room: Array
+) -> None:
+    period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
     for run in range(len(channels)):
-        (center, slope, shift, scale), end = _spread(factors, channels, run, room), (run + 1) * length
+        (center, scale, shift, slope, offset), end = _spread(factors, channels, run, room), (run + 1) * length
         for start in range(run * length, end, period):
             for place in range(0, min(period, end - start), LANES):
                 i, left = start + place, end - start - place
-                offset = load_first(pointer(x), i, left) - load(center, place)
-                correction = fma(offset, load(slope, place), load(shift, place))
-                store_first(
-                    pointer(x_gradient),
-                    i,
-                    fma(load_first(pointer(gradient), i, left), load(scale, place), correction),
-                    left,
-                )
+                value = load_first(pointer(gradient), i, left)
+                centered = load_first(pointer(x), i, left) - load(center, place)
+                if relu:
+                    value = where_greater(fma(centered, load(scale, place), load(shift, place)), zero, value, zero)
+                correction = fma(centered, load(slope, place), load(offset, place))
+                store_first(pointer(x_gradient), i, fma(value, load(scale, place), correction), left)

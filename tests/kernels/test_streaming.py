@@ -70,9 +70,10 @@ def test_batch_norm_passes(shape, order):
             batch_norm.channel_sums(x),
             batch_norm.normalize(x, affine, residual, True),
             batch_norm.normalize(x, affine, None, False),
-            *batch_norm.gradient_sums(x, y, gradient, affine.center),
-            *batch_norm.gradient_sums(x, None, gradient, affine.center),
-            batch_norm.input_gradient(x, gradient, scale, affine, False),
+            *batch_norm.gradient_sums(x, y, gradient, affine, False),
+            *batch_norm.gradient_sums(x, None, gradient, affine, True),
+            batch_norm.input_gradient(x, gradient, affine, False, shift, center),
+            batch_norm.input_gradient(x, gradient, affine, True, shift, center),
         )
 
     for actual, expected in zip(passes(x), passes(x.astype(np.float64))):
