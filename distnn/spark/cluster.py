@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 from pyspark import SparkContext
 
@@ -17,28 +18,33 @@ def slots(context: SparkContext) -> int:
 
 
 def task_cpus(context: SparkContext) -> int:
-    return max(1, int(float(context.getConf().get("spark.task.cpus", "1"))))
+    return max(1, int(float(_setting(context, "spark.task.cpus", 1))))
 
 
 def is_local(context: SparkContext) -> bool:
-    return context.master.partition("[")[0] == "local"
+    return str(context.master).partition("[")[0] == "local"
 
 
 def cores(context: SparkContext) -> int:
     """The cores that the cluster can give, with those of executors that it has been asked for but has not started."""
-    settings = dict(context.getConf().getAll())
     registered = slots(context) * task_cpus(context)
     if is_local(context):
         return registered
-    per_executor = int(settings.get("spark.executor.cores", 1))
-    if _is_on(settings, "spark.dynamicAllocation.enabled"):
-        most = int(settings.get("spark.dynamicAllocation.maxExecutors", sys.maxsize)) * per_executor
-        asked = min(most, int(settings.get("spark.cores.max", most)))
-    elif test_cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", context.master):
+    per_executor = int(_setting(context, "spark.executor.cores", 1))
+    if _is_on(context, "spark.dynamicAllocation.enabled"):
+        most = int(_setting(context, "spark.dynamicAllocation.maxExecutors", sys.maxsize)) * per_executor
+        asked = min(most, int(_setting(context, "spark.cores.max", most)))
+    elif test_cluster := re.match(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)", str(context.master)):
         asked = int(test_cluster[1]) * int(test_cluster[2])
     else:
-        asked = int(settings.get("spark.cores.max", int(settings.get("spark.executor.instances", 0)) * per_executor))
+        asked = int(
+            _setting(context, "spark.cores.max", int(_setting(context, "spark.executor.instances", 0)) * per_executor)
+        )
     return max(registered, asked) or context.defaultParallelism
+
+
+def is_stopped(context: SparkContext) -> bool:
+    return context._jsc is None or context._jsc.sc().isStopped()
 
 
 def is_busy(context: SparkContext) -> bool:
@@ -53,9 +59,8 @@ def result_limit_bytes(context: SparkContext) -> int:
 
 def listen(context: SparkContext, port: int, timeout_s: float) -> tuple[Listener, Credentials]:
     """A port where Spark's own driver listens, with a new secret, and encrypted if Spark's traffic is."""
-    settings = dict(context.getConf().getAll())
-    credentials = Credentials.create(tls=any(_is_on(settings, name) for name in _ENCRYPTION))
-    host, bind_host = settings["spark.driver.host"], settings.get("spark.driver.bindAddress")
+    credentials = Credentials.create(tls=any(_is_on(context, name) for name in _ENCRYPTION))
+    host, bind_host = _setting(context, "spark.driver.host"), _setting(context, "spark.driver.bindAddress")
     try:
         return Listener(credentials, host, port, bind_host, timeout_s), credentials
     except ChannelError as error:
@@ -64,5 +69,10 @@ def listen(context: SparkContext, port: int, timeout_s: float) -> tuple[Listener
         ) from None
 
 
-def _is_on(settings: dict[str, str], name: str) -> bool:
-    return settings.get(name, "false").strip().lower() == "true"
+def _setting(context: SparkContext, name: str, default: Any = None) -> Any:
+    value = context._conf.get(name)  # `getConf` would copy every setting, with several calls to the JVM for each.
+    return default if value is None else value
+
+
+def _is_on(context: SparkContext, name: str) -> bool:
+    return _setting(context, name, "false").strip().lower() == "true"

@@ -8,9 +8,9 @@ import threading
 from dataclasses import dataclass, field
 from time import monotonic
 
-from distnn.exchange import Channel, ChannelError, ChannelTimeout, Credentials, Listener
+from distnn.exchange import Aggregator, Channel, ChannelError, Credentials, DropRule, Listener, SumSpec
 from distnn.spark.link import Invitation
-from distnn.spark.messages import Arrays, Message
+from distnn.spark.messages import Arrays, Message, pack_loss
 from distnn.train.snapshot import Position
 
 
@@ -29,24 +29,26 @@ class Gathering:
         self.invitation = invitation
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.tasks: dict[int, Channel] = {}
-        self.sums: dict[int, Channel] = {}
+        self._sums: dict[int, Channel] = {}
         self.spares: set[Channel] = set()
         self.position: Position | None = None  # Task 0's, as of its last heartbeat.
         self.joined_at = self.moved_at = monotonic()
         self._channels: list[Channel] = []
+        self._aggregator: Aggregator | None = None
         self._lock = threading.Lock()
-        self._closed = False
+        self._sealed = False
 
     def serve(self, channel: Channel, hello: Message) -> None:
         """Runs on the connection's own thread, until the connection ends."""
         role, task = hello["role"], hello["task"]
-        channel.name = f"task {task} on {hello['host']}"
+        channel.timeout_s = self.invitation.timeout_s
+        channel.name = hello["host"] if role == "sum" else f"task {task} on {hello['host']}"  # A sum adds the number.
         with self._lock:
-            if self._closed:
+            if self._sealed:
                 return channel.close()
             self._channels.append(channel)
             if role == "sum":
-                self.sums[task] = channel
+                self._sums[task] = channel
                 return self.events.put(Event("sum", task))
             admitted = role == "task" and self.tasks.setdefault(task, channel) is channel
         if admitted:
@@ -58,19 +60,40 @@ class Gathering:
         except ChannelError as error:
             self.spares.discard(channel)
             if admitted:
-                self.events.put(Event("cut", task, {"text": str(error), "silent": isinstance(error, ChannelTimeout)}))
+                self.events.put(Event("cut", task, pack_loss(error)))
             channel.close()
+
+    def aggregate(self, spec: SumSpec, drop_percentage: float) -> None:
+        """Serves the "driver" sum on a thread, once every task has connected to it."""
+        channels = [channel for _, channel in sorted(self._sums.items())]
+        aggregator = self._aggregator = Aggregator(
+            spec, channels, DropRule(drop_percentage) if drop_percentage else None
+        )
+
+        def serve() -> None:
+            try:
+                aggregator.run()
+            except Exception as error:
+                self.events.put(Event("broken", -1, pack_loss(error)))
+
+        threading.Thread(target=serve, name="distnn-sum", daemon=True).start()
 
     def tell(self, message: Message, arrays: Arrays | None = None) -> None:
         for channel in self.tasks.values():
             with contextlib.suppress(ChannelError):  # Its reader reports the loss.
                 channel.send(message, arrays)
 
-    def close(self) -> None:
+    def seal(self) -> None:
+        """Turns away whoever comes from now on, such as Spark's recomputation of a trained partition."""
         with self._lock:
-            self._closed = True
+            self._sealed = True
+
+    def close(self) -> None:
+        self.seal()
         for channel in self._channels:
             channel.close()
+        if self._aggregator:
+            self._aggregator.close()
 
     def _read(self, channel: Channel, task: int, admitted: bool) -> None:
         ticks = 0
@@ -92,14 +115,14 @@ class Gathering:
 class Coordinator:
     """One fit's port. It lets the tasks of the newest launch in, and turns those of older ones away at once."""
 
-    def __init__(self, listener: Listener, credentials: Credentials, timeout_s: float) -> None:
-        self._listener, self._credentials, self._timeout_s = listener, credentials, timeout_s
+    def __init__(self, listener: Listener, credentials: Credentials) -> None:
+        self._listener, self._credentials = listener, credentials
         self._newest: Gathering | None = None
         threading.Thread(target=self._accept, name="distnn-coordinator", daemon=True).start()
 
-    def gather(self) -> Gathering:
+    def gather(self, timeout_s: float) -> Gathering:
         launch = self._newest.invitation.launch + 1 if self._newest else 0
-        self._newest = Gathering(Invitation(self._listener.address, self._credentials, launch, self._timeout_s))
+        self._newest = Gathering(Invitation(self._listener.address, self._credentials, launch, timeout_s))
         return self._newest
 
     def close(self) -> None:

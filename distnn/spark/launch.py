@@ -6,14 +6,12 @@ import contextlib
 import logging
 import queue
 import re
-import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from time import monotonic
 
 from pyspark import SparkContext
 
-from distnn.exchange import Aggregator, DropRule, SumSpec
 from distnn.kernels.memory import Array
 from distnn.spark import cluster
 from distnn.spark.coordinator import Event, Gathering
@@ -26,11 +24,12 @@ from distnn.train.run import Run
 logger = logging.getLogger("distnn")
 
 SLOT_PATIENCE_S = 5.0  # Longer than Spark's own 3 s wait for a slot beside the data.
+MIN_START_UP_S = 60.0  # A new Python worker must import distnn first, however short the timeout.
 _ECHO_S = 0.05  # One loss sets off others, and the first to be heard may not be the cause.
 _BLAME = ("error", "cut", "broken", "lost", "job")  # From the most telling kind of bad news to the least.
 
 
-@dataclass
+@dataclass(eq=False)
 class Relaunch(Exception):
     """Ends a launch. The next has at most `tasks` tasks."""
 
@@ -54,7 +53,9 @@ class Launch:
         addresses = self._hear_all("ready")
         if self._tasks > 1 and self._setup.exchange == "driver":
             self._hear_all("sum")
-            threading.Thread(target=self._aggregate, args=(self._setup.spec,), name="distnn-sum", daemon=True).start()
+            self._gathering.aggregate(self._setup.spec, self._setup.drop_percentage)
+        if self._run.finished:  # Only the collection was lost.
+            self._gathering.seal()
         self._gathering.tell({"root": addresses[0].message["address"]})
         logger.info("Training on %d task(s), from step %d.", self._tasks, self._run.snapshot.position.step)
         if not self._run.finished:
@@ -65,16 +66,6 @@ class Launch:
             if self._run.snapshot.position.step_in_epoch == self._run.plan.steps_per_epoch:
                 self._end_epoch()
         return self._collect()
-
-    def _aggregate(self, spec: SumSpec) -> None:
-        channels = [self._gathering.sums[task] for task in range(self._tasks)]
-        for channel in channels:
-            channel.name = channel.name.partition(" on ")[2]  # The aggregator adds the task's number itself.
-        share = self._setup.drop_percentage
-        try:
-            Aggregator(spec, channels, DropRule(share) if share else None).run()
-        except Exception as error:
-            self._gathering.events.put(Event("broken", message={"text": str(error), "silent": True}))
 
     def _take_snapshot(self, stragglers: Stragglers) -> None:
         reports = {task: unpack_report(e.message, e.arrays) for task, e in sorted(self._hear_all("snapshot").items())}
@@ -88,6 +79,7 @@ class Launch:
         record = self._run.end_epoch({k: v for event in heard for k, v in unpack_by_replica(event.arrays).items()})
         spares = 0 if self._run.finished else len(self._gathering.spares)
         if self._run.finished:
+            self._gathering.seal()
             self._jobs.stop_scouting()  # Or the scouts would take the slots that the tasks are about to leave.
         if not spares:
             self._gathering.tell({"record": None if self._run.finished else record})
@@ -100,7 +92,7 @@ class Launch:
         self._gathering.moved_at = monotonic()
         while not self._jobs.training.wait(REFRESH_S):
             self._allow_for_queue()
-            self._check_deadline("The final collection did not end")
+            self._check_deadline("The final collection did not end", MIN_START_UP_S)
         if self._jobs.extras is None:
             raise self._job_failure()
         return self._jobs.extras
@@ -137,7 +129,7 @@ class Launch:
             placed = max(joined, self._jobs.training.running_tasks())
             if placed < self._tasks:
                 raise Relaunch(f"Only {placed} of {self._tasks} tasks found a free slot.", placed)
-        self._check_deadline(f"{joined} of {self._tasks} tasks joined, and no other")
+        self._check_deadline(f"Only {joined} of {self._tasks} tasks joined", MIN_START_UP_S)
 
     def _allow_for_queue(self) -> None:
         """Standing in Spark's queue behind tasks that are at work, as any job may, is not a fault."""
@@ -147,9 +139,10 @@ class Launch:
                 self._said_queued = True
                 logger.warning("The fit is waiting for a slot: other tasks of this application hold them all.")
 
-    def _check_deadline(self, what: str) -> None:
-        if monotonic() - self._gathering.moved_at > self._setup.timeout_s:
-            raise Relaunch(f"{what} within timeout={self._setup.timeout_s:g} s.", self._tasks, lost=True, stuck=True)
+    def _check_deadline(self, what: str, at_least_s: float = 0) -> None:
+        limit_s = max(self._setup.timeout_s, at_least_s)
+        if monotonic() - self._gathering.moved_at > limit_s:
+            raise Relaunch(f"{what} within {limit_s:g} s.", self._tasks, lost=True, stuck=True)
 
     def _explain(self, first: Event) -> Exception:
         news, deadline = [first], monotonic() + _ECHO_S
@@ -161,7 +154,7 @@ class Launch:
             return unpack_error(event.message)
         if event.kind == "job":
             return self._job_failure()
-        return Relaunch(event.message["text"], self._tasks, lost=True, stuck=event.message.get("silent", False))
+        return Relaunch(event.message["text"], self._tasks, lost=True, stuck=event.message["silent"])
 
     def _job_failure(self) -> Exception:
         error, absences = self._jobs.training.error, self._jobs.absences

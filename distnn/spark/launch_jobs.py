@@ -35,7 +35,10 @@ class Setup:
     spec: SumSpec
     exchange: str
     drop_percentage: float
-    timeout_s: float
+
+    @property
+    def timeout_s(self) -> float:
+        return self.spec.timeout_s
 
 
 class LaunchJobs:
@@ -48,7 +51,7 @@ class LaunchJobs:
         self._context = setup.pieces.context
         self._replicas = run.plan.replicas
         self._gathering = gathering
-        self._earlier = [jobs.training for jobs in earlier]
+        self._earlier: list[Job] = [jobs.training for jobs in earlier]
         self._scouts: Job | None = None
         self._cleaner: threading.Thread | None = None
         self._skeleton = make_meta_model(run.blueprint.skeleton)  # A job that is given up must not touch the model.
@@ -57,10 +60,10 @@ class LaunchJobs:
         plan = replace(run.plan, epochs=snapshot.position.epoch) if run.finished else run.plan
         self._model = ModelBroadcast.send(self._context, run.blueprint, plan, snapshot)
         assignment = Assignment(gathering.invitation, self._model, setup.summaries, tasks, setup.exchange, setup.spec)
-        self._trained = setup.pieces.coalesce(tasks).mapPartitionsWithIndex(partial(task.train, assignment))
+        self._trained: RDD = setup.pieces.coalesce(tasks).mapPartitionsWithIndex(partial(task.train, assignment))
         self._trained.setName("distnn replicas").persist()
         description = f"distnn: training {self._replicas} replicas, from epoch {snapshot.position.epoch + 1}"
-        self.training = Job(self._context, description, self._train, lambda: gathering.events.put(Event("job")))
+        self.training: Job = Job(self._context, description, self._train, lambda: gathering.events.put(Event("job")))
 
     def _train(self) -> None:
         self.absences = self._trained.filter(_is_absence).collect()

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distnn.exchange import ChannelTimeout
 from distnn.kernels.memory import Array
 from distnn.train.crew import ReplicaError
 from distnn.train.loop import Report
@@ -50,6 +51,11 @@ def unpack_by_replica(arrays: Arrays) -> dict[int, list[Array]]:
         if name.startswith("replica/"):
             lists[int(name.split("/")[1])].append(array)
     return dict(lists)
+
+
+def pack_loss(error: Exception) -> Message:
+    """A failed connection, which another launch may well outlast."""
+    return {"text": str(error), "silent": isinstance(error, ChannelTimeout)}
 
 
 def pack_error(error: BaseException, task: int) -> Message:

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import closing
+from dataclasses import replace
 
 from distnn.kernels.memory import Array
 from distnn.spark import cluster
@@ -27,21 +28,24 @@ def train_to_the_end(setup: Setup, run: Run, port: int, max_restarts: int) -> li
     retired: list[LaunchJobs] = []
     most_tasks = run.plan.replicas
     try:
-        with closing(Coordinator(*cluster.listen(context, port, setup.timeout_s), setup.timeout_s)) as coordinator:
+        with closing(Coordinator(*cluster.listen(context, port, setup.timeout_s))) as coordinator:
             while True:
                 tasks = max(1, min(most_tasks, run.plan.replicas, cluster.slots(context)))
                 run.resources = Resources(cores, tasks, threads, setup.exchange)
-                gathering = coordinator.gather()
-                jobs = LaunchJobs(setup, run, gathering, tasks, retired)
+                patient = replace(setup, spec=replace(setup.spec, timeout_s=setup.timeout_s * losses.patience))
+                gathering = coordinator.gather(patient.timeout_s)
+                jobs = LaunchJobs(patient, run, gathering, tasks, retired)
                 grace_s = RETURN_S
                 try:
-                    return Launch(setup, run, gathering, jobs).run()
+                    return Launch(patient, run, gathering, jobs).run()
                 except Relaunch as relaunch:
                     cause, most_tasks, lost = relaunch.cause, relaunch.tasks, relaunch.lost
                     grace_s = 0 if relaunch.stuck else RETURN_S
                 finally:
                     retired = [*(earlier for earlier in retired if not earlier.wait_until_clean(0)), jobs]
                     jobs.retire(grace_s)
+                if cluster.is_stopped(context):
+                    raise RuntimeError(f"Spark ended the fit's job: its context was stopped. {cause}")
                 pause_s = losses.count(cause, run) if lost else 0
                 run.history.restart_causes.append(cause)
                 level = logging.WARNING if lost else logging.INFO
@@ -60,6 +64,11 @@ class _Losses:
         self._max_restarts = max_restarts
         self._causes: list[str] = []
         self._at = (-1, -1)
+
+    @property
+    def patience(self) -> int:
+        """A factor on the timeout. If that is too short for cold workers, killing them again would never help."""
+        return min(max(len(self._causes), 1), 4)
 
     def count(self, cause: str, run: Run) -> float:
         """Gives the pause before the next launch, which lets a fault pass, or raises if there have been too many."""

@@ -20,7 +20,7 @@ from distnn.exchange import Address, ChannelError, DriverSum, LocalSum, PeerSum,
 from distnn.spark.broadcast import ModelBroadcast
 from distnn.spark.ingest import spill_folder
 from distnn.spark.link import DriverLink, Invitation
-from distnn.spark.messages import Message, pack_error
+from distnn.spark.messages import Message, pack_error, pack_loss
 from distnn.train.crew import Crew
 from distnn.train.evaluation import Scores, score_shards
 from distnn.train.loop import StepLoop
@@ -99,7 +99,7 @@ def _take_part(assignment: Assignment, task: int, pieces: Iterator[Piece], link:
     except _InputLost:
         raise
     except ChannelError as error:
-        link.report("lost", {"text": str(error)})
+        link.report("lost", pack_loss(error))
         return Absence(str(error))
     except Exception as error:
         link.report("error", pack_error(error, task))

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
 from pyspark import RDD
 from pyspark.sql import SparkSession
 
+from distnn import storage
+from distnn.callbacks import Callback
+from distnn.data.batch import Transform
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
 from distnn.kernels.memory import Array
@@ -31,6 +34,7 @@ from distnn.train.base import BaseTrainer
 from distnn.train.evaluation import combine
 from distnn.train.history import History
 from distnn.train.loop import sum_spec
+from distnn.train.metrics import Metric
 from distnn.train.preflight import try_rows
 from distnn.train.recipe import whole_number
 from distnn.train.replica import Blueprint
@@ -56,15 +60,44 @@ class SparkTrainer(BaseTrainer):
         loss: Loss | Callable[..., Any],
         optimizer: Optimizer,
         *,
+        batch_size: int = 128,
+        replicas: int | None = None,
+        seed: int = 0,
+        metrics: Sequence[str | Metric] = (),
+        transform: Sequence[Transform] = (),
+        augment: Sequence[Transform] = (),
+        clip_grad_norm: float | None = None,
+        clip_grad_value: float | None = None,
+        callbacks: Sequence[Callback] = (),
+        checkpoint_dir: storage.Location | None = None,
+        checkpoint_every: int | None = None,
+        keep_checkpoints: int = 2,
+        progress: bool | None = None,
         exchange: str = "driver",
         compression: str | None = None,
         drop_percentage: float = 0.0,
         timeout: float = 120,
         max_restarts: int = 10,
         port: int = 0,
-        **options: Any,
     ) -> None:
-        super().__init__(model, loss, optimizer, **options)
+        super().__init__(
+            model,
+            loss,
+            optimizer,
+            batch_size=batch_size,
+            replicas=replicas,
+            seed=seed,
+            metrics=metrics,
+            transform=transform,
+            augment=augment,
+            clip_grad_norm=clip_grad_norm,
+            clip_grad_value=clip_grad_value,
+            callbacks=callbacks,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            keep_checkpoints=keep_checkpoints,
+            progress=progress,
+        )
         if exchange not in ("driver", "peer"):
             raise ValueError(f"exchange must be 'driver' or 'peer', but it is {exchange!r}.")
         if not (isinstance(timeout, Real) and 0 < float(timeout) < math.inf):
@@ -75,9 +108,12 @@ class SparkTrainer(BaseTrainer):
         DropRule(drop_percentage)
         if drop_percentage and exchange != "driver":
             raise ValueError("drop_percentage needs exchange='driver': with 'peer', every task owns a part of the sum.")
-        self._exchange, self._compression, self._drop_percentage = exchange, compression, drop_percentage
-        self._timeout_s, self._port = float(timeout), port
-        self._max_restarts = whole_number("max_restarts", max_restarts, 0)
+        self._exchange: str = exchange
+        self._compression: str | None = compression
+        self._drop_percentage: float = drop_percentage
+        self._timeout_s: float = float(timeout)
+        self._port: int = int(port)
+        self._max_restarts: int = whole_number("max_restarts", max_restarts, 0)
 
     def fit(
         self,
@@ -111,7 +147,7 @@ class SparkTrainer(BaseTrainer):
         pieces = functools.reduce(RDD.union, (rows.rdd for rows in sets))
         spec = sum_spec(run.plan, run.blueprint, self._compression, self._timeout_s)
         summaries = [rows.summary for rows in sets]
-        setup = Setup(pieces, summaries, spec, self._exchange, self._drop_percentage, self._timeout_s)
+        setup = Setup(pieces, summaries, spec, self._exchange, self._drop_percentage)
         return train_to_the_end(setup, run, self._port, self._max_restarts)
 
     def evaluate(
@@ -152,6 +188,8 @@ class SparkTrainer(BaseTrainer):
         output_col: str = "prediction",
     ) -> Any:
         """For a DataFrame, lazily, the same with a column of the model's outputs. For arrays, an array of them."""
+        if isinstance(data, RDD):
+            raise TypeError("predict takes a DataFrame or arrays, not an RDD. Make a DataFrame of its features first.")
         if not hasattr(type(data), "sparkSession"):
             return predict_arrays(self, data)
         return scoring.predict(data, self.model, features_col, input_shape, self._recipe.transform, output_col)

@@ -62,4 +62,4 @@ def combine(scores: Mapping[int, Scores], recipe: Recipe) -> dict[str, float]:
 
 def _merge(parts: Sequence[Scores], recipe: Recipe) -> Scores:
     losses, *partials = zip(*parts)
-    return [sum(losses), *(metric.merge(*each) for metric, each in zip(recipe.metrics, partials))]
+    return [np.sum(losses, axis=0), *(metric.merge(*each) for metric, each in zip(recipe.metrics, partials))]

@@ -63,12 +63,12 @@ class Run:
             callback.on_fit_begin()
             if state := snapshot.callback_states.get(name):
                 callback.load_state_dict(state)
+        self._heed_callbacks()
         self.bar = ProgressBar(plan.total_steps, plan.epochs, plan.recipe.batch_size, progress)
 
     @property
     def finished(self) -> bool:
-        stopping = any(callback.stopping for callback in self._callbacks.values())
-        return stopping or self.snapshot.position.epoch >= self.plan.epochs
+        return self._stopped or self.snapshot.position.epoch >= self.plan.epochs
 
     def save(self, reports: Sequence[Report]) -> list[Array]:
         """Makes the tasks' reports the new snapshot, and keeps their arrays. Gives the average extra parameters."""
@@ -122,6 +122,7 @@ class Run:
                 callback_states={name: callback.state_dict() for name, callback in self._callbacks.items()},
                 seconds={},
             )
+        self._heed_callbacks()
         return record
 
     def checkpoint_if_due(self) -> None:
@@ -148,6 +149,10 @@ class Run:
         self.publish(extras)
         for callback in self._callbacks.values():
             callback.on_fit_end()
+
+    def _heed_callbacks(self) -> None:
+        """Only between epochs, whenever and on whichever thread one asked to stop."""
+        self._stopped = any(callback.stopping for callback in self._callbacks.values())
 
     def _record(self, scores: dict[int, Scores]) -> Record:
         position, seconds = self.snapshot.position, sum(self.snapshot.seconds.values())

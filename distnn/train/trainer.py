@@ -53,7 +53,8 @@ class Trainer(BaseTrainer):
         start = self._start(epochs, machine_cores(), validation is not None)
         rows = read_rows(data, "training", input_shape)
         held_out = None if validation is None else read_rows(validation, "validation", input_shape)
-        return self._fit(start, rows.summary, held_out and held_out.summary, lambda run: _train(run, rows, held_out))
+        summary = held_out.summary if held_out else None
+        return self._fit(start, rows.summary, summary, lambda run: _train(run, rows, held_out))
 
     def evaluate(self, data: Any, *, input_shape: InputShape = None) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode."""

@@ -22,10 +22,10 @@ def frame(spark, data, partitions=3):
     return spark.createDataFrame(rows, "features array<float>, label long")
 
 
-def wait_until(condition, timeout_s=30):
+def wait_until(condition, timeout_s=30, detail=str):
     deadline = time.monotonic() + timeout_s
     while not condition():
-        assert time.monotonic() < deadline, "It did not happen in time."
+        assert time.monotonic() < deadline, f"It did not happen in time. {detail()}"
         time.sleep(0.1)
 
 
@@ -40,7 +40,10 @@ def cached_rdds(spark):
 def assert_idle(spark):
     """The slots are free, and none of a fit's threads is left."""
     wait_until(lambda: not is_busy(spark.sparkContext) and not spark.sparkContext.statusTracker().getActiveJobsIds())
-    wait_until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("distnn")])
+    wait_until(
+        lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("distnn")],
+        detail=threading.enumerate,
+    )
 
 
 def kill_own_executor():

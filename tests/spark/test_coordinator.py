@@ -12,7 +12,7 @@ from distnn.spark.link import DriverLink
 @pytest.fixture
 def coordinator():
     credentials = Credentials.create()
-    with closing(Coordinator(Listener(credentials, "127.0.0.1"), credentials, 30)) as made:
+    with closing(Coordinator(Listener(credentials, "127.0.0.1"), credentials)) as made:
         yield made
 
 
@@ -21,14 +21,14 @@ def link(gathering, task=0):
 
 
 def test_a_task_of_an_old_launch_is_turned_away(coordinator):
-    old, new = coordinator.gather(), coordinator.gather()
+    old, new = coordinator.gather(30), coordinator.gather(30)
     with link(old) as stale, pytest.raises(ChannelError):
         stale.ask("join", {})
     assert not old.tasks and not new.tasks and new.events.empty()
 
 
 def test_a_speculative_copy_neither_replaces_a_task_nor_counts_as_a_loss(coordinator):
-    with closing(coordinator.gather()) as gathering, link(gathering) as first:
+    with closing(coordinator.gather(30)) as gathering, link(gathering) as first:
         assert first.ask("join", {}).message["admitted"]
         with link(gathering) as copy:
             assert not copy.ask("join", {}).message["admitted"]
@@ -36,7 +36,7 @@ def test_a_speculative_copy_neither_replaces_a_task_nor_counts_as_a_loss(coordin
 
 
 def test_closing_a_gathering_stops_its_tasks_at_their_next_batch(coordinator):
-    gathering = coordinator.gather()
+    gathering = coordinator.gather(30)
     with link(gathering) as task:
         task.ask("join", {})
         gathering.close()
