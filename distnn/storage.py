@@ -25,6 +25,11 @@ def is_uri(location: Location) -> bool:
     return _URI.match(os.fspath(location)) is not None
 
 
+def without_credentials(text: Location) -> str:
+    """A location or a message as it may be logged: `s3://key:secret@bucket` becomes `s3://bucket`."""
+    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", os.fspath(text))
+
+
 def absolute(location: Location) -> str:
     """The same place, named so that a process with another working directory finds it."""
     return os.fspath(location) if is_uri(location) else os.path.abspath(os.path.expanduser(location))
@@ -40,7 +45,7 @@ def resolve(location: Location) -> tuple[fs.FileSystem, str]:
     try:
         system, top = _connect(f"{root}/{mark}{options}", os.getpid())
     except pyarrow.ArrowInvalid as error:
-        raise ValueError(f"Cannot open '{location}': {error}") from None
+        raise ValueError(without_credentials(f"Cannot open '{location}': {error}")) from None
     return system, top.rstrip("/") + unquote(inner).rstrip("/") or "/"
 
 
@@ -84,9 +89,9 @@ def open_file(location: Location) -> pyarrow.NativeFile:
     system, path = resolve(location)
     kind = system.get_file_info(path).type
     if kind == fs.FileType.NotFound:
-        raise FileNotFoundError(errno.ENOENT, "No such file", os.fspath(location))
+        raise FileNotFoundError(errno.ENOENT, "No such file", without_credentials(location))
     if kind == fs.FileType.Directory:
-        raise IsADirectoryError(errno.EISDIR, "Expected a file, but found a folder", os.fspath(location))
+        raise IsADirectoryError(errno.EISDIR, "Expected a file, but found a folder", without_credentials(location))
     return system.open_input_file(path)
 
 
@@ -114,7 +119,7 @@ def write_atomically(location: Location) -> Iterator[BinaryIO]:
         path = os.path.realpath(path)  # Write through a link, which a rename would replace.
     kind = system.get_file_info(path).type
     if kind == fs.FileType.Directory:
-        raise IsADirectoryError(errno.EISDIR, "Expected a file's name, but found a folder", os.fspath(location))
+        raise IsADirectoryError(errno.EISDIR, "Expected a file, but found a folder", without_credentials(location))
     if kind == fs.FileType.Unknown:
         raise ValueError(f"Cannot write '{location}': it is a device or a pipe. Give the name of a file.")
     folder = os.path.dirname(path)
@@ -132,5 +137,7 @@ def write_atomically(location: Location) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):
             system.delete_file(partial)
         if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, f"Cannot write '{location}': {os.strerror(error.errno)}") from error
+            raise OSError(
+                error.errno, f"Cannot write '{without_credentials(location)}': {os.strerror(error.errno)}"
+            ) from error
         raise

@@ -48,8 +48,9 @@ def test_files_are_written_listed_read_and_removed(folder, name):
         assert file.read_at(3, 4) == b"456"
     storage.remove(location)
     storage.remove(location)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError) as caught:
         storage.read_bytes(location)
+    assert "secret" not in str(caught.value)
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing(folder):
@@ -85,8 +86,9 @@ def test_folders_and_unknown_schemes_are_refused(tmp_path):
         storage.read_bytes(tmp_path)
     with pytest.raises(IsADirectoryError):
         write(tmp_path, b"")
-    with pytest.raises(ValueError, match="Cannot open 'nosuch://a/b'"):
-        storage.read_bytes("nosuch://a/b")
+    with pytest.raises(ValueError, match="Cannot open 'nosuch://a/b'") as caught:
+        storage.read_bytes("nosuch://key:secret@a/b")
+    assert "secret" not in str(caught.value)
 
 
 def test_a_link_is_followed_and_a_pipe_is_not_replaced(tmp_path):

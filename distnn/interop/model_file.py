@@ -44,7 +44,7 @@ def load(path: storage.Location) -> Module:
         try:
             return rebuild(*_unpack(file))
         except ValueError as error:
-            raise ValueError(f"Cannot load '{path}', as {error}.") from error
+            raise ValueError(f"Cannot load '{storage.without_credentials(path)}', as {error}.") from error
 
 
 def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:
