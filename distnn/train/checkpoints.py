@@ -19,7 +19,7 @@ class Checkpoints:
     def __init__(self, folder: storage.Location, keep: int) -> None:
         self.folder = folder
         self.keep = keep
-        self.name = _without_credentials(folder)
+        self.name = storage.without_credentials(folder)
         self._saved: Position | None = None
         self._damaged: set[str] = set()
 
@@ -32,10 +32,12 @@ class Checkpoints:
             try:
                 snapshot, fingerprint = decode(storage.read_bytes(location))
             except DamagedCheckpoint as damage:
-                logger.warning("Skipping the damaged checkpoint '%s': %s.", _without_credentials(location), damage)
+                logger.warning(
+                    "Skipping the damaged checkpoint '%s': %s.", storage.without_credentials(location), damage
+                )
                 self._damaged.add(name)
             except ValueError as error:
-                raise ValueError(f"Cannot resume from '{_without_credentials(location)}': {error}.") from None
+                raise ValueError(f"Cannot resume from '{storage.without_credentials(location)}': {error}.") from None
             else:
                 self._saved = snapshot.position
                 return snapshot, fingerprint
@@ -83,7 +85,3 @@ class Checkpoints:
 
     def _list(self, pattern: re.Pattern[str]) -> list[str]:
         return [name for name in storage.list_files(self.folder) if pattern.fullmatch(name)]
-
-
-def _without_credentials(location: storage.Location) -> str:
-    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", str(location))

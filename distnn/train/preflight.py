@@ -7,8 +7,10 @@ import numpy as np
 from distnn.autodiff.field import no_gradient
 from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.batch import Transform, apply_transforms
+from distnn.data.columns import Column
 from distnn.data.summary import Summary
 from distnn.kernels.memory import Array
+from distnn.nn.loss import Loss
 from distnn.nn.random import drawing_from
 from distnn.train.recipe import Recipe
 from distnn.train.replica import Blueprint, first_output
@@ -25,12 +27,19 @@ def try_rows(
         shape = first_output(output).shape
         for column in summary.labels[:1]:
             if column.kind != "encoded":
-                # Rows of the labels' own shape, by which a loss tells class indices from probabilities.
-                labels = np.multiply.outer(column.extremes, np.ones(column.shape, column.extremes.dtype))
-                recipe.loss.check_labels(labels, shape, column.name)
+                _check_labels(recipe.loss, column, shape)
         recipe.loss.total(output, *batch.labels, weights=batch.weights)
         for metric in recipe.metrics:
             metric.observe(first_output(output), batch.labels, batch.weights)
+
+
+def _check_labels(loss: Loss, column: Column, output_shape: tuple[int, ...]) -> None:
+    # Rows of the labels' own shape, by which a loss tells class indices from probabilities.
+    labels = np.multiply.outer(column.extremes, np.ones(column.shape, column.extremes.dtype))
+    try:
+        loss.check_labels(labels, output_shape, column.name)
+    except ValueError as error:  # A loss speaks of a column, but the name says already whether it is one or an array.
+        raise ValueError(str(error).replace(f"Column {column.name!r}", column.name)) from None
 
 
 def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Callback], validated: bool) -> None:

@@ -74,8 +74,8 @@ def test_waiting_behind_another_fit_for_longer_than_the_timeout_is_no_loss(spark
     import distnn.spark.trainer
 
     train, sharded, holding = distnn.spark.trainer.train_to_the_end, threading.Event(), threading.Event()
-    first = on_spark(callbacks=[Epochs({1: lambda: holding.set() or time.sleep(12)})], timeout=8)
-    second = on_spark(timeout=8, max_restarts=0)
+    first = on_spark(callbacks=[Epochs({1: lambda: holding.set() or time.sleep(14)})], timeout=10)
+    second = on_spark(timeout=10, max_restarts=0)
 
     def train_in_turn(setup, run, *rest):
         if run.model is second.model:

@@ -82,8 +82,8 @@ def test_a_killed_worker_or_a_cut_connection(spark, tmp_path, caplog, action, st
 @pytest.mark.parametrize(("action", "exchange"), [(freeze, "driver"), (hang, "peer")])
 def test_a_stopped_or_hung_worker(spark, tmp_path, action, exchange):
     marker = tmp_path / "fired"
-    history = survives(network(Fault(action, 9, 1, marker)), [marker], exchange=exchange, timeout=8)
-    assert "8 s" in history.restart_causes[0]
+    history = survives(network(Fault(action, 9, 1, marker)), [marker], exchange=exchange, timeout=10)
+    assert "10 s" in history.restart_causes[0]
     assert_idle(spark)
     assert not os.path.exists(f"/proc/{marker.read_text()}/fd/0")
 

@@ -216,9 +216,8 @@ def test_a_bad_label_is_named_before_any_step(bad, where):
     spoiled[17] = bad
     sets = {"training": (x, y), "validation": (x, y), where: (x, spoiled)}
     trainer = make(model=network(Fault(lambda: pytest.fail("It trained."))))
-    with pytest.raises(ValueError, match=rf"^The (labels?|column) .*holds? {bad}\b|^Column .*holds {bad}\b") as error:
+    with pytest.raises(ValueError, match=rf"^[^']*\by holds {bad}\b"):
         trainer.fit(sets["training"], 1, sets["validation"])
-    assert str(error.value).lower().count("column") <= 1
 
 
 def test_empty_and_misshapen_data_fail_before_any_step():
