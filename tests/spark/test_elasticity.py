@@ -11,9 +11,10 @@ import pytest
 from pyspark import TaskContext
 from threadpoolctl import threadpool_info
 
+import distnn.spark.trainer
 from distnn.callbacks import Callback
 from distnn.spark import cluster as facts
-from tests.spark.fits import assert_idle, on_spark, wait_for_slots, wait_until
+from tests.spark.fits import assert_idle, kill_own_executor, on_spark, wait_for_slots, wait_until
 from tests.train.helpers import Epochs, Fault, assert_same_run, network, rows, trained
 
 pytestmark = pytest.mark.slow
@@ -71,8 +72,6 @@ def test_two_fits_that_each_want_every_slot_both_finish(spark):
 
 
 def test_waiting_behind_another_fit_for_longer_than_the_timeout_is_no_loss(spark, monkeypatch):
-    import distnn.spark.trainer
-
     train, sharded, holding = distnn.spark.trainer.train_to_the_end, threading.Event(), threading.Event()
     first = on_spark(callbacks=[Epochs({1: lambda: holding.set() or time.sleep(14)})], timeout=10)
     second = on_spark(timeout=10, max_restarts=0)
@@ -108,7 +107,7 @@ def test_a_task_runs_as_many_threads_as_it_has_cpus_without_worker_reuse(start_s
     assert (facts.slots(spark.sparkContext), facts.cores(spark.sparkContext)) == (2, 4)
 
 
-def test_dynamic_allocation_from_zero_with_speculation_and_encryption(start_spark, caplog, monkeypatch):
+def test_dynamic_allocation_from_zero_with_speculation_and_encryption(start_spark, caplog):
     spark = start_spark(
         "local-cluster[2,1,1024]",
         {
@@ -136,8 +135,6 @@ def test_dynamic_allocation_from_zero_with_speculation_and_encryption(start_spar
 
 
 def test_it_shrinks_when_an_executor_goes_and_grows_with_its_replacement(cluster, tmp_path, caplog):
-    from tests.spark.fits import kill_own_executor
-
     class AfterTheLoss(UntilOnTasks):
         def on_epoch_end(self, record):
             if record["epoch"] > 1:
