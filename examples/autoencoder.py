@@ -4,6 +4,7 @@ scripts/submit examples/autoencoder.py examples/fashion-mnist
 """
 
 import argparse
+import atexit
 import logging
 
 import numpy as np
@@ -27,6 +28,7 @@ args = parser.parse_args()
 logging.basicConfig(format="%(message)s")
 logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
+atexit.register(spark.stop)
 x, x_test = (images.reshape(len(images), -1) for images, _ in data.load_mnist(args.folder))
 
 encoder = nn.Sequential(nn.Linear(x.shape[1], 256), nn.ReLU(), nn.Linear(256, 32))
@@ -38,4 +40,3 @@ print(f"Test error: {history.epochs[-1]['val_loss']:.4f} (the mean image: {np.me
 print(f"The test images' codes have shape {encoder.predict(x_test).shape}")
 if args.out:
     distnn.save(encoder, args.out)
-spark.stop()

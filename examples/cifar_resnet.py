@@ -5,6 +5,7 @@ scripts/submit examples/cifar_resnet.py my-images --images
 """
 
 import argparse
+import atexit
 import logging
 
 from pyspark.sql import SparkSession
@@ -27,6 +28,7 @@ args = parser.parse_args()
 logging.basicConfig(format="%(message)s")
 logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
+atexit.register(spark.stop)
 normalize = data.Normalize(data.Cifar10DataLoader.train_mean, data.Cifar10DataLoader.train_std)
 if args.images:
     train = read_image_folder(spark, f"{args.folder}/train")
@@ -56,4 +58,3 @@ print(f"Training loss: {last['loss']:.3f}")
 print(f"Test accuracy: {last['val_accuracy']:.2%}")
 if args.out:
     distnn.save(model, args.out)
-spark.stop()

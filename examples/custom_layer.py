@@ -4,6 +4,7 @@ scripts/submit examples/custom_layer.py examples/fashion-mnist
 """
 
 import argparse
+import atexit
 import logging
 
 import numpy as np
@@ -38,6 +39,7 @@ args = parser.parse_args()
 logging.basicConfig(format="%(message)s")
 logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.getOrCreate()
+atexit.register(spark.stop)
 train, test = data.load_mnist(args.folder)
 
 model = nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 128), nn.ReLU(), GatedResidual(128), nn.Linear(128, 10))
@@ -47,4 +49,3 @@ trainer.fit(train, epochs=args.epochs)
 print(f"Test accuracy: {trainer.evaluate(test)['accuracy']:.2%}")
 if args.out:
     distnn.save(model, args.out)
-spark.stop()

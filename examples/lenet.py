@@ -4,6 +4,7 @@ scripts/submit examples/lenet.py examples/fashion-mnist
 """
 
 import argparse
+import atexit
 import logging
 
 import pandas as pd
@@ -22,6 +23,7 @@ args = parser.parse_args()
 logging.basicConfig(format="%(message)s")
 logging.getLogger("distnn").setLevel(logging.INFO)  # A line for each epoch.
 spark = SparkSession.builder.config("spark.sql.execution.arrow.pyspark.enabled", "true").getOrCreate()
+atexit.register(spark.stop)
 train, test = (
     spark.createDataFrame(
         pd.DataFrame({"features": list(x.reshape(len(x), -1)), "label": y}), "features array<float>, label long"
@@ -40,4 +42,3 @@ guesses = scored.selectExpr("label", "array_position(prediction, array_max(predi
 print("The commonest mistakes:")
 guesses.where("guess != label").groupBy("label", "guess").count().orderBy("count", ascending=False).show(5)
 print(f"Test accuracy: {history.epochs[-1]['val_accuracy']:.2%}")
-spark.stop()
