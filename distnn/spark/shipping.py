@@ -6,6 +6,8 @@ import atexit
 import functools
 import importlib.metadata
 import importlib.resources
+import importlib.util
+import marshal
 import os
 import shutil
 import sys
@@ -89,13 +91,23 @@ def _archive() -> str:
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in _files(importlib.resources.files("distnn"), "distnn"):
             archive.writestr(name, content)
+            if name.endswith(".py"):
+                archive.writestr(f"{name}c", _bytecode(name, content))
     return path
+
+
+def _bytecode(name: str, source: bytes) -> bytes:
+    """An unchecked .pyc (PEP 552). Python caches none for a zip, so every new worker would compile the package."""
+    header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
+    return header + marshal.dumps(compile(source, name, "exec", dont_inherit=True))
 
 
 def _files(folder: Any, prefix: str) -> Iterator[tuple[str, bytes]]:
     """The package's files, which may themselves be in a zip."""
     for entry in folder.iterdir():
+        if entry.name.endswith((".pyc", "__pycache__")):
+            continue
         if entry.is_file():
             yield f"{prefix}/{entry.name}", entry.read_bytes()
-        elif entry.name != "__pycache__":
+        else:
             yield from _files(entry, f"{prefix}/{entry.name}")

@@ -38,7 +38,7 @@ def test_distnn_is_shipped(spark_on_python_without):
     one = spark.sparkContext.parallelize([0], 1)
     assert one.map(lambda _: __import__("importlib.util").util.find_spec("distnn") is None).first()
     ship_distnn(spark)
-    assert ".zip" in one.map(lambda _: __import__("distnn").__file__).first()
+    assert one.map(lambda _: __import__("distnn").__file__).first().endswith(".zip/distnn/__init__.pyc")
     df = spark.range(5).selectExpr("array(id) as features", "id as label")
     assert np.ptp(ingest(spark, df, 1).summary.labels[0].extremes) == 4
 
