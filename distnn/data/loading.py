@@ -14,6 +14,10 @@ from distnn.data.summary import Summary
 MEMORY_BYTES = 2**27  # A data set's shards stay in a task's memory up to this size, and go to its disk past it.
 
 
+class IncompleteShard(ValueError):
+    """Some rows did not arrive, or came twice."""
+
+
 @dataclass
 class Piece:
     """Consecutive rows of one replica's shard of the data set `name`, from position `start`.
@@ -52,8 +56,8 @@ class ShardLoader:
         for replica in sorted(self._parts):
             parts = self._parts.pop(replica)
             if not parts.cover(summary.shard_rows(replica, self._replicas)):
-                raise ValueError(
-                    f"The {summary.name} data gave other rows when Spark computed it again, after a loss. It must "
+                raise IncompleteShard(
+                    f"If this repeats, the {summary.name} data gave other rows when Spark computed it again. It must "
                     "give the same rows each time: write it to storage, or checkpoint() it, before the fit."
                 )
             shards[replica] = Shard(summary, replica, self._replicas, parts.rows(summary))

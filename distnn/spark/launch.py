@@ -51,6 +51,8 @@ class Launch:
 
     def run(self) -> list[Array]:
         addresses = self._hear_all("ready")
+        if sum(len(event.message["hosted"]) for event in addresses.values()) != self._run.plan.replicas:
+            raise Relaunch("A task did not get all of its rows.", self._tasks, lost=True)
         if self._tasks > 1 and self._setup.exchange == "driver":
             self._hear_all("sum")
             self._gathering.aggregate(self._setup.spec, self._setup.drop_percentage)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from pyspark import TaskContext
 
-from distnn.data.loading import Piece, ShardLoader
+from distnn.data.loading import IncompleteShard, Piece, ShardLoader
 from distnn.data.shards import Shard
 from distnn.data.summary import Summary
 from distnn.exchange import Address, ChannelError, DriverSum, LocalSum, PeerSum, Sum, SumSpec
@@ -111,7 +111,13 @@ def _take_part(assignment: Assignment, task: int, pieces: Iterator[Piece], link:
 
 def _train(assignment: Assignment, task: int, pieces: Iterator[Piece], link: DriverLink) -> Cache:
     with ExitStack() as stack:
-        training, *validation = _load(assignment.summaries, assignment.spec.replicas, pieces, stack, link.tick)
+        # pyspark hides a broken stream of rows as its end, so rows that are missing count as a loss, not as an error.
+        try:
+            training, *validation = _load(assignment.summaries, assignment.spec.replicas, pieces, stack, link.tick)
+        except IncompleteShard as error:
+            raise ChannelError(f"Task {task} did not get all of its rows. {error}") from None
+        if not training or any(shards.keys() != training.keys() for shards in validation):
+            raise ChannelError(f"Task {task} did not get all of its rows.")
         blueprint, plan, snapshot = assignment.model.value()
         loop = StepLoop(plan, blueprint, snapshot, training, validation[0] if validation else {})
         loop.run(_join_sum(assignment, task, list(training), link), link, _cpus())
@@ -142,13 +148,13 @@ def _join_sum(assignment: Assignment, task: int, hosted: list[int], link: Driver
     spec, invitation = assignment.spec, assignment.invitation
     if assignment.tasks > 1 and assignment.exchange == "peer":
         peer = link.guard(PeerSum(spec, hosted, invitation.credentials, link.own_host))
-        root = link.ask("ready", {"address": peer.address}).message["root"]
+        root = link.ask("ready", {"address": peer.address, "hosted": hosted}).message["root"]
         peer.join(task, assignment.tasks, Address(*root))
         return peer
     own = link.guard(
         DriverSum(spec, hosted, invitation.connect("sum", task)) if assignment.tasks > 1 else LocalSum(spec)
     )
-    link.ask("ready", {"address": None})
+    link.ask("ready", {"address": None, "hosted": hosted})
     return own
 
 

@@ -10,6 +10,7 @@ from pyspark import TaskContext
 
 from distnn import nn
 from distnn.exchange import DriverSum
+from distnn.spark import task
 from distnn.spark.link import DriverLink
 from tests.spark.fits import assert_idle, cached_rdds, cut_connection, kill_own_executor, on_spark, wait_for_slots
 from tests.train.helpers import Epochs, Fault, assert_same_run, bits, die, freeze, hang, network, rows, trained
@@ -27,6 +28,26 @@ def survives(model, markers, epochs=3, **options):
     assert callback.seen == list(range(1, epochs + 1))
     assert_same_run(trainer, trained(TRAINING, epochs, HELD_OUT, replicas=options.get("replicas", 2)))
     return history
+
+
+@pytest.mark.parametrize("exchange", ["driver", "peer"])
+@pytest.mark.parametrize("kept", [0, 1, "one replica"])
+def test_a_stream_of_rows_that_ends_early_is_a_loss(spark, tmp_path, monkeypatch, kept, exchange):
+    marker = tmp_path / "cut"
+
+    def train_on_cut_stream(assignment, index, pieces):
+        from distnn.spark.task import train  # The worker's own, which is not patched.
+
+        pieces = list(pieces)
+        if index == 0 and not marker.exists():
+            marker.touch()
+            first = pieces[0].replica
+            pieces = [piece for piece in pieces if piece.replica == first] if kept == "one replica" else pieces[:kept]
+        return train(assignment, index, iter(pieces))
+
+    monkeypatch.setattr(task, "train", train_on_cut_stream)
+    history = survives(network(), [marker], replicas=4, exchange=exchange)
+    assert "did not get all of its rows" in history.restart_causes[0]
 
 
 class DiesOnArrival(nn.Module):
