@@ -46,7 +46,7 @@ class NLLLoss(Loss):
 
     def check_labels(self, labels: Array, output_shape: Sequence[int], column: str) -> None:
         super().check_labels(labels, output_shape, column)
-        check_classes(np.asarray(labels), self._count_classes(output_shape), self.ignore_index, f"Column {column!r}")
+        check_classes(np.asarray(labels), self._count_classes(output_shape), self.ignore_index, column)
 
     def _has_own_forward(self) -> bool:
         """Whether a subclass has changed the formula, which `total` must then not bypass."""
@@ -182,6 +182,6 @@ def check_classes(labels: Array, classes: int, ignore_index: int, source: str) -
 def check_probabilities(labels: Array, column: str) -> None:
     if (outside := labels[~((labels >= 0) & (labels <= 1))]).size:
         raise ValueError(
-            f"Column {column!r} holds {outside[0]}, but this loss takes labels from 0 to 1. Map them to that range, "
+            f"{column} holds {outside[0]}, but this loss takes labels from 0 to 1. Map them to that range, "
             "or for several classes use one class number per row with nn.CrossEntropyLoss()."
         )

@@ -141,4 +141,4 @@ def check_alike(label_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> 
 
 def _check_not_negative(labels: Array, column: str, reason: str) -> None:
     if np.size(labels) and np.min(labels) < 0:
-        raise ValueError(f"Column {column!r} holds {np.min(labels)}, but {reason}.")
+        raise ValueError(f"{column} holds {np.min(labels)}, but {reason}.")

@@ -36,10 +36,7 @@ def try_rows(
 def _check_labels(loss: Loss, column: Column, output_shape: tuple[int, ...]) -> None:
     # Rows of the labels' own shape, by which a loss tells class indices from probabilities.
     labels = np.multiply.outer(column.extremes, np.ones(column.shape, column.extremes.dtype))
-    try:
-        loss.check_labels(labels, output_shape, column.name)
-    except ValueError as error:  # A loss speaks of a column, but the name says already whether it is one or an array.
-        raise ValueError(str(error).replace(f"Column {column.name!r}", column.name)) from None
+    loss.check_labels(labels, output_shape, column.name)
 
 
 def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Callback], validated: bool) -> None:

@@ -181,7 +181,7 @@ def test_repr_tells_long_class_weights_apart():
 )
 def test_bad_labels_are_named_before_training(loss, labels, message):
     with pytest.raises(ValueError, match=message):
-        loss.check_labels(np.array(labels), (ROWS, 4), "y")
+        loss.check_labels(np.array(labels), (ROWS, 4), "Column 'y'")
 
 
 @pytest.mark.parametrize(
