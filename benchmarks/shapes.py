@@ -1,6 +1,7 @@
 """Whole training steps of seeded random networks on one core, beside PyTorch's faster eager mode."""
 
 import argparse
+import multiprocessing
 import random
 import statistics
 from collections.abc import Iterator
@@ -8,11 +9,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import workloads
+from benchmarks.workloads import TORCH_MODES
 from distnn import nn
 
 Layers = list[tuple[str, tuple[int, ...]]]  # Class names and arguments, which the two libraries share.
+_MOST_FORWARD_FLOPS = 2e9
 _CHANNELS = (4, 6, 10, 12, 16, 20, 24, 32, 40, 48, 50, 64, 72, 96, 100, 128, 160, 192, 256)
 
 
@@ -56,16 +60,33 @@ def build(library: Any, layers: Layers) -> Any:
     )
 
 
+def random_workload(rng: random.Random) -> tuple[Layers, tuple[int, ...], int]:
+    """Layers, an input shape and a batch size, drawn again until a step is short enough to repeat."""
+    while True:
+        layers, input_shape = (random_dense if rng.random() < 0.2 else random_convolutional)(rng)
+        batch_size = rng.choice((1, 3, 8, 16, 20, 32, 50, 64) + ((128, 500) if len(input_shape) == 1 else ()))
+        with FlopCounterMode(display=False) as counter:
+            build(torch.nn, layers).eval()(torch.zeros(1, *input_shape))
+        if counter.get_total_flops() * batch_size <= _MOST_FORWARD_FLOPS:
+            return layers, input_shape, batch_size
+
+
+def survives(step: workloads.Step) -> bool:
+    """Tries a step in a child process: channels last, PyTorch corrupts its heap on some strided 1x1 convolutions."""
+    child = multiprocessing.get_context("fork").Process(target=lambda: [step() for _ in range(4)])
+    child.start()
+    child.join()
+    return child.exitcode == 0
+
+
 def run(args: argparse.Namespace) -> Iterator[dict]:
     workloads.keep_freed_memory()
     rng, ratios = random.Random(args.seed), []
     for _ in range(args.count):
-        layers, input_shape = (random_dense if rng.random() < 0.2 else random_convolutional)(rng)
-        batch_size = rng.choice((1, 3, 8, 16, 20, 32, 50, 64) + ((128, 500) if len(input_shape) == 1 else ()))
+        layers, input_shape, batch_size = random_workload(rng)
         batches = workloads.random_batches(batch_size, input_shape)
-        steps = {
-            mode: workloads.torch_step(build(torch.nn, layers), batches, mode) for mode in workloads.TORCH_MODES[:2]
-        }
+        steps = {mode: workloads.torch_step(build(torch.nn, layers), batches, mode) for mode in TORCH_MODES[:2]}
+        steps = {mode: step for mode, step in steps.items() if survives(step)}
         steps["distnn"] = workloads.our_step(build(nn, layers), batches)
         result = workloads.comparison(workloads.median_seconds(steps, args.seconds, rounds=3))
         ratios.append(result["ratio"])

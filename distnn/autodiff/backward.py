@@ -3,11 +3,14 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientBinding, Parameter, ShapeError
 from distnn.kernels.memory import Array, empty_like
+
+_needs_gradient = attrgetter("needs_gradient")
 
 
 class _Step(threading.local):
@@ -32,7 +35,7 @@ def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter],
     for parameter in parameters:
         parameter._overwrite = parameter._buffer_is_free = True
     try:
-        for field, _ in _gradients(_inputs_first(total, _needs_gradient), np.ones_like(total.forward)):
+        for field, _ in _gradients(_inputs_first(total, _needs_gradient), np.array(1, total.forward.dtype)):
             field.inputs = {}
         return [not parameter._overwrite for parameter in parameters]
     finally:
@@ -75,25 +78,6 @@ def total_derivative(root: DifferentiableField) -> Array:
                 tangent += port.jacobian(port.field._total_derivative)
         field._total_derivative = tangent
     return np.zeros_like(root.forward) if root._total_derivative is None else root._total_derivative
-
-
-def jointly(adjoints: Callable[[Array], Sequence[Array | None]]) -> Callable[[int], Callable[[Array], Array]]:
-    """Split a function that finds several inputs' gradients in one pass into one adjoint per port, by position."""
-    last: list = [None, ()]
-
-    def adjoint_of(position: int) -> Callable[[Array], Array]:
-        def adjoint(gradient: Array) -> Array:
-            if last[0] is not gradient:
-                last[:] = gradient, adjoints(gradient)
-            return last[1][position]
-
-        return adjoint
-
-    return adjoint_of
-
-
-def _needs_gradient(field: DifferentiableField) -> bool:
-    return field.needs_gradient
 
 
 def _inputs_first(

@@ -1,12 +1,12 @@
 """Batch normalisation (Ioffe and Szegedy, 2015), fused with the sum and the ReLU that often follow it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from distnn.autodiff.backward import jointly
-from distnn.autodiff.dense import rectified
-from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
+from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
+from distnn.autodiff.fused import fused_field
 from distnn.autodiff.sliding import through_axis, with_axis
 from distnn.kernels import batch_norm as kernels
 from distnn.kernels.batch_norm import Affine
@@ -65,19 +65,14 @@ def batch_norm(
         x_gradient = kernels.input_gradient(images, passed, affine, gates, *correction) if wanted else None
         return x_gradient, (weighted * inverse_deviation).astype(y.dtype), total.astype(y.dtype), passed
 
-    jacobians = (
+    jacobians: Sequence[Callable[[Array], Any]] = (
         lambda tangent: through_normalization(tangent, False, True)[0],  # The Jacobian is symmetric.
         lambda tangent: kernels.normalize(images, Affine(mean, inverse_deviation * tangent, 0 * mean), None, False),
         lambda tangent: tangent[:, None, None],
         lambda tangent: tangent,
     )
-    adjoint_of = jointly(lambda gradient: through_normalization(gradient, relu, x.needs_gradient))
-    ports = {
-        name: GradientPort(field, rectified(jacobians[position], y, relu), adjoint_of(position))  # type: ignore[arg-type]
-        for position, (name, field) in enumerate({"input": x, "weight": w, "bias": b, "residual": residual}.items())
-        if field is not None
-    }
-    return Field(y, **ports)
+    inputs = {"input": x, "weight": w, "bias": b, "residual": residual}
+    return fused_field(y, inputs, jacobians, lambda g: through_normalization(g, relu, x.needs_gradient), relu)
 
 
 def _check_shapes(x: Field, residual: Field | None, *by_channel: Field | Array | None) -> None:

@@ -1,11 +1,8 @@
 """Convolution ops, with PyTorch's arguments. `scratch` is working memory for the kernels, which a layer keeps."""
 
-from collections.abc import Sequence
-
 from distnn.autodiff.dense import affine_field, check_bias
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.sliding import Size, check_images, sizes, through_axis, window_of, with_axis
-from distnn.kernels.batch_norm import channel_sums
 from distnn.kernels.convolution import convolve, convolve_gradients, geometry_of
 from distnn.kernels.layout import as_float
 from distnn.kernels.memory import Array, Scratch
@@ -38,18 +35,16 @@ def conv2d(
     geometry, room = geometry_of(x.shape, w.shape[0], window, groups), scratch or Scratch()
     images, weights = geometry.arrange(as_float(x.forward)), w.forward
 
-    def adjoints(gradient: Array) -> Sequence[Array | None]:
+    def adjoints(gradient: Array) -> tuple[Array | None, Array | None]:
         operands = images if w.needs_gradient else None, weights if x.needs_gradient else None, gradient
-        gradients = convolve_gradients(*operands, geometry, room, w.gradient_buffer())
-        return *gradients, channel_sums(gradient) if b is not None and b.needs_gradient else None
+        return convolve_gradients(*operands, geometry, room, w.gradient_buffer())
 
     jacobians = (
         lambda tangent: convolve(tangent, weights, None, False, geometry, room),
         lambda tangent: convolve(images, tangent, None, False, geometry, room),
-        lambda tangent: tangent[:, None, None],
     )
     y = convolve(images, weights, None if b is None else b.forward, relu, geometry, room)
-    return affine_field(y, (x, w, b), jacobians, adjoints, relu)
+    return affine_field(y, x, w, b, jacobians, adjoints, relu)
 
 
 def conv1d(
@@ -110,21 +105,20 @@ def conv_transpose2d(
     def spread(images: Array, weights: Array) -> Array:
         return convolve_gradients(None, weights, images, geometry, room)[0]  # type: ignore[return-value]
 
-    def adjoints(gradient: Array) -> Sequence[Array | None]:
+    def adjoints(gradient: Array) -> tuple[Array | None, Array | None]:
         gradient = geometry.arrange(gradient)
         return (
             convolve(gradient, weights, None, False, geometry, room) if x.needs_gradient else None,
             convolve_gradients(gradient, None, images, geometry, room, w.gradient_buffer())[1]
             if w.needs_gradient
             else None,
-            channel_sums(gradient) if b is not None and b.needs_gradient else None,
         )
 
     y = spread(images, weights)
     if b is not None:
         y += b.forward[:, None, None]
-    jacobians = (lambda t: spread(t, weights), lambda t: spread(images, t), lambda t: t[:, None, None])
-    return affine_field(y, (x, w, b), jacobians, adjoints, False)
+    jacobians = (lambda t: spread(t, weights), lambda t: spread(images, t))
+    return affine_field(y, x, w, b, jacobians, adjoints, False)
 
 
 def _check_weight(weight: Field, ndim: int, groups: int) -> None:

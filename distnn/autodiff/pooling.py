@@ -21,17 +21,20 @@ def max_pool2d(
     padding: Size = 0,
     dilation: Size = 1,
     ceil_mode: bool = False,
+    *,
+    relu: bool = False,
 ) -> Field:
-    x = as_field(input)
+    """With `relu`, the same as a ReLU before or after it."""
+    x, floor = as_field(input), 0.0 if relu else -np.inf
     if x.ndim == 3:
-        return through_axis(lambda x: max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode), x, 0)
+        return through_axis(lambda x: max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode, relu=relu), x, 0)
     window = _fitted(pooling_window(kernel_size, stride, padding, dilation), x.shape, ceil_mode)
     images = as_float(x.forward)
-    y = pooling.max_pool(images, window)
+    y = pooling.max_pool(images, window, floor)
     port = GradientPort(
         x,
-        lambda tangent: reference.max_pool_tangent(images, tangent, window),
-        lambda gradient: pooling.max_pool_gradient(images, y, gradient, window),
+        lambda tangent: reference.max_pool_tangent(images, tangent, window) * (y > floor),
+        lambda gradient: pooling.max_pool_gradient(images, y, gradient, window, floor),
     )
     return Field(y, input=port)
 

@@ -24,9 +24,11 @@ def geometry_of(input_shape: tuple[int, ...], out_channels: int, window: Window,
     inputs, outputs = input_shape[1] // groups, out_channels // groups
     if geometry.is_depthwise:
         inputs = outputs = groups
-    is_stem = inputs <= 4 and outputs >= 16
+    fewer, is_stem = min(inputs, outputs), inputs <= 4 and outputs >= 16
+    # Beside a wide side, which its neighbour will want channels last, only a very narrow one is worth converting for.
+    is_narrow = fewer < 16 if max(inputs, outputs) < 32 else fewer < 6 and window.kernel != (1, 1)
     batch_run = input_shape[0] * (geometry.output_shape[3] // 2 if window.stride[1] == 1 else 1)
-    if min(inputs, outputs) < 16 and not is_stem and batch_run > min(inputs, outputs, LANES - 1):
+    if is_narrow and not is_stem and batch_run > min(fewer, LANES - 1):
         return geometry._replace(order=BATCH_LAST)
     return geometry
 

@@ -4,19 +4,32 @@ Activations have the batch innermost, so the weights are broadcast from where th
 """
 
 import functools
+import threading
 
 import numpy as np
 
 from distnn.kernels import tiles
 from distnn.kernels.layout import memory_of
-from distnn.kernels.memory import FLOAT, Array, empty
+from distnn.kernels.memory import FLOAT, Array, Scratch, empty
 from distnn.kernels.product import Groups, Part, Product, table
+from distnn.kernels.sparse import SparseRows, sparse_linear, sparse_linear_weight_gradient
 
 _ROWS, _COLUMNS = (0, 1), (1, 0)
 
 
-def dense(x: Array, weight: Array, bias: Array | None = None, relu: bool = False) -> Array:
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        (self.room,) = Scratch().for_input(tiles.ROOM)
+
+
+_thread = _Thread()
+
+
+def dense(x: Array | SparseRows, weight: Array, bias: Array | None = None, relu: bool = False) -> Array:
     """`x @ weight.T + bias`, for two matrices."""
+    if isinstance(x, SparseRows):
+        y = sparse_linear(x, weight) + (0 if bias is None else bias)
+        return np.maximum(y, 0) if relu else y
     return _multiply(weight, x.T, bias, relu).T
 
 
@@ -24,7 +37,9 @@ def dense_input_gradient(gradient: Array, weight: Array) -> Array:
     return _multiply(weight.T, gradient.T).T
 
 
-def dense_weight_gradient(x: Array, gradient: Array, out: Array | None = None) -> Array:
+def dense_weight_gradient(x: Array | SparseRows, gradient: Array, out: Array | None = None) -> Array:
+    if isinstance(x, SparseRows):
+        return sparse_linear_weight_gradient(x, gradient, empty((gradient.shape[1], x.width)) if out is None else out)
     return _multiply(gradient.T, x, out=out)
 
 
@@ -35,9 +50,9 @@ def _multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False,
         return np.maximum(c, 0) if relu else c
     (rows, depth), columns, is_transposed = a.shape, b.shape[1], not a.flags.c_contiguous
     c = out if out is not None and out.flags.c_contiguous else empty((rows, columns))
-    operands = memory_of(a, _COLUMNS if is_transposed else _ROWS), memory_of(b, _ROWS), c.reshape(-1)
+    operands = memory_of(a, _COLUMNS if is_transposed else _ROWS), memory_of(b, _ROWS), c.ravel()
     bias = None if bias is None else np.ascontiguousarray(bias, FLOAT)
-    _product(rows, depth, columns, is_transposed)(*operands, empty((tiles.ROOM,)), bias, relu)
+    _product(rows, depth, columns, is_transposed)(*operands, _thread.room, bias, relu)
     return c
 
 

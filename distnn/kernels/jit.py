@@ -18,6 +18,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 logger = logging.getLogger("distnn")
 
@@ -58,7 +59,6 @@ class _KernelCache(caching.NullCache):
         self._name = f"{function.__module__}.{function.__qualname__}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         try:
             content = self._path(signature, context.codegen()).read_bytes()
         except OSError:
@@ -67,6 +67,7 @@ class _KernelCache(caching.NullCache):
         if hashlib.sha256(payload).digest() != checksum:
             _announce_compiling()
             return None
+        rtsys.initialize(context)  # All that loaded code needs. numba's own cache loads its whole compiler here.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:

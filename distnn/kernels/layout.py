@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from distnn.kernels.jit import kernel
-from distnn.kernels.memory import FLOAT, Array, axis_order, empty
+from distnn.kernels.memory import FLOAT, Array, empty
 from distnn.kernels.vectors import LANES, advance, pointer, transpose_square
 
 # The logical axes from outermost to innermost.
@@ -32,7 +32,7 @@ def memory_of(array: Array, order: Order) -> Array:
     """The float32 values of `array`, flat and in `order`: its own memory if that is how it lies, else a copy."""
     permuted = array.transpose(order)
     if permuted.flags.c_contiguous and permuted.dtype == FLOAT:
-        return permuted.reshape(-1)
+        return permuted.ravel()
     memory = empty((array.size,))
     _copy_into(memory, permuted)
     return memory
@@ -63,14 +63,14 @@ def _copy_into(memory: Array, array: Array) -> None:
     if plan is None:
         memory.reshape(array.shape)[...] = array
     else:
-        _transpose(array.transpose(axis_order(array)).reshape(-1), memory, *plan)
+        _transpose(array.ravel("K"), memory, *plan)
 
 
 def allocate(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
     """A new array in `order`, and its flat memory."""
-    memory = empty((math.prod(shape),))
     permuted_shape, inverse = _permuted(shape, order)
-    return memory.reshape(permuted_shape).transpose(inverse), memory
+    permuted = empty(permuted_shape)
+    return permuted.transpose(inverse), permuted.ravel()
 
 
 def strides_in(shape: tuple[int, ...], order: Order) -> list[int]:

@@ -1,8 +1,10 @@
 """Aligned float32 buffers, recycled from step to step: fresh memory costs a page fault every 4 KiB."""
 
+import functools
 import math
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -14,23 +16,31 @@ Array: TypeAlias = np.ndarray[Any, Any]
 FLOAT = np.dtype(np.float32)
 _ALIGNMENT_BYTES = 64
 _LINE = _ALIGNMENT_BYTES // FLOAT.itemsize
+_ARENA_FLOATS, _LARGE_FLOATS = 1 << 25, 1 << 16
 
 
-class _Block:
-    __slots__ = ("memory", "offset")
-
-    def __init__(self, size: int) -> None:
-        self.memory = np.empty(size + _LINE, FLOAT)
-        self.offset = -self.memory.ctypes.data % _ALIGNMENT_BYTES
-
-    def references(self) -> int:
-        return sys.getrefcount(self.memory)
-
-    def view(self, shape: Sequence[int]) -> Array:
-        return np.ndarray(shape, FLOAT, self.memory, self.offset)
+def _aligned(size: int) -> Array:
+    memory = np.empty(size + _LINE, FLOAT)
+    start = -memory.ctypes.data % _ALIGNMENT_BYTES // FLOAT.itemsize
+    return memory[start : start + size]
 
 
-_UNVIEWED = _Block(0).references()
+@functools.lru_cache(4096)
+def _size_class(size: int) -> int:
+    """Eight sizes per power of two bound a pool when shapes vary, and waste at most an eighth."""
+    step = 1 << max(int(size).bit_length() - 4, 6)
+    return -(-size // step) * step
+
+
+def _first_unviewed(blocks: list[Array], references: int) -> Array | None:
+    for block in blocks:
+        if sys.getrefcount(block) == references:
+            return block
+    return None
+
+
+# What that loop counts for a block without views, which depends on the version of Python.
+_UNVIEWED = next(count for count in range(1, 9) if _first_unviewed([np.empty(0)], count) is not None)
 
 
 class _Active(threading.local):
@@ -41,14 +51,41 @@ class _Active(threading.local):
 _active = _Active()
 
 
-class Pool:
-    """While open, serves this thread's `empty` calls from blocks that no array views any longer.
+class _Arenas:
+    """Cuts blocks from a few large allocations, which NumPy asks the system to back with huge pages.
 
-    Every view holds a reference to its block, so a block is never handed out while anyone can still see it.
+    A block takes the first gap that holds it, and its place is free again once it is gone.
     """
 
     def __init__(self) -> None:
-        self._blocks: defaultdict[int, list[_Block]] = defaultdict(list)
+        self._arenas: list[tuple[memoryview, list[tuple[int, int, weakref.ref]]]] = []
+
+    def cut(self, size: int) -> Array:
+        for memory, lent in self._arenas:
+            lent[:] = [entry for entry in lent if entry[2]() is not None]
+            start = 0
+            for index, (begins, ends, _) in enumerate([*lent, (len(memory), 0, None)]):
+                if begins - start >= size:
+                    # Made through a memoryview, a block is the base of its own views, rather than the arena.
+                    block = np.frombuffer(memory[start : start + size], FLOAT)
+                    # The margin starts blocks that a kernel streams side by side in different cache sets.
+                    lent.insert(index, (start, start + (size // _LINE + 5) * _LINE, weakref.ref(block)))
+                    return block
+                start = ends
+        self._arenas.append((_aligned(max(size, _ARENA_FLOATS)).data, []))
+        return self.cut(size)
+
+
+class Pool:
+    """While open, serves this thread's `empty` calls from memory that no array views any longer.
+
+    Every view holds a reference to its block, so memory is never handed out while anyone can still see it. Large blocks
+    are cut anew each time, so that all sizes share one space. Small ones are kept by size, which is quicker.
+    """
+
+    def __init__(self) -> None:
+        self._small: defaultdict[int, list[Array]] = defaultdict(list)
+        self._for_small, self._for_large = _Arenas(), _Arenas()
 
     def __enter__(self) -> "Pool":
         _active.pools.append(self)
@@ -60,27 +97,30 @@ class Pool:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Pool, ()
 
-    def take(self, size: int) -> _Block:
-        # Eight sizes per power of two bound the pool when shapes vary, and waste at most an eighth.
-        step = 1 << max(size.bit_length() - 4, 6)
-        size = -(-size // step) * step
-        blocks = self._blocks[size]
-        for block in reversed(blocks):
-            if block.references() == _UNVIEWED:
-                return block
-        blocks.append(_Block(size))
-        return blocks[-1]
+    def take(self, size: int) -> Array:
+        if size >= _LARGE_FLOATS:
+            return self._for_large.cut(size)
+        blocks = self._small[size := _size_class(size)]
+        block = _first_unviewed(blocks, _UNVIEWED)
+        if block is None:
+            blocks.insert(0, block := self._for_small.cut(size))
+        return block
 
 
 def empty(shape: Sequence[int]) -> Array:
     """An uninitialised, C-contiguous float32 array that starts on a cache line."""
-    size, pools = int(math.prod(shape)), _active.pools
-    return (pools[-1].take(size) if pools else _Block(size)).view(shape)
+    size, pools = math.prod(shape), _active.pools
+    return np.ndarray(shape, FLOAT, pools[-1].take(size) if pools else _aligned(size))
 
 
 def axis_order(array: Array) -> tuple[int, ...]:
     """The axes from outermost to innermost in memory."""
-    return tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+    return _order_of(array.strides)
+
+
+@functools.lru_cache(4096)
+def _order_of(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
 def arranged(memory: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
@@ -123,7 +163,7 @@ class Scratch:
     def _carve(self, which: int, sizes: Sequence[int]) -> list[Array]:
         needed = sum(sizes) + _LINE * len(sizes)
         if self._buffers[which].size < needed:
-            self._buffers[which] = _Block(needed).view((needed,))
+            self._buffers[which] = _aligned(needed)
         pieces, start = [], 0
         for size in sizes:
             pieces.append(self._buffers[which][start : start + size])

@@ -1,5 +1,7 @@
 """Max and average pooling. Either memory order is (planes, H, W, lanes), so one kernel serves both."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -12,29 +14,32 @@ from distnn.kernels.vectors import (
     LANES,
     advance,
     at_least,
+    fence,
     load_first,
     pointer,
     splat,
     store_first,
     where_equal,
+    where_greater,
 )
 from distnn.kernels.window import Window
 
 _MAXIMUM = np.zeros(0, FLOAT)  # In place of an average's scales.
 
 
-def max_pool(x: Array, window: Window) -> Array:
-    return _pool(x, window, _MAXIMUM) if x.dtype == FLOAT else reference.max_pool(x, window)
+def max_pool(x: Array, window: Window, floor: float = -np.inf) -> Array:
+    """Each window's largest value, or `floor` if that is larger. A floor of 0 is a ReLU for free."""
+    return _pool(x, window, _MAXIMUM, floor) if x.dtype == FLOAT else np.maximum(reference.max_pool(x, window), floor)
 
 
-def max_pool_gradient(x: Array, y: Array, gradient: Array, window: Window) -> Array:
-    """Each output's gradient goes to the first of its window's maxima."""
+def max_pool_gradient(x: Array, y: Array, gradient: Array, window: Window, floor: float = -np.inf) -> Array:
+    """The gradient of each output above `floor` goes to the first of its window's maxima."""
     if x.dtype != FLOAT:
-        return reference.max_pool_gradient(x, gradient, window)
+        return reference.max_pool_gradient(x, gradient * (y > floor), window)
     order = image_order(y)
     x_gradient, memory = allocate(x.shape, order)
     arrays = memory_of(x, order), memory_of(y, order), memory_of(gradient, order)
-    _unpool(*arrays, memory, _MAXIMUM, _plan(x.shape, window, order))
+    _unpool(*arrays, memory, _MAXIMUM, floor, *_plan(x.shape, window, order))
     return x_gradient
 
 
@@ -42,7 +47,7 @@ def average_pool(x: Array, window: Window, scales: Array) -> Array:
     """Each window's sum times its entry in `scales`, which has the output's height and width."""
     if x.dtype != FLOAT:
         return reference.sum_pool(x, window) * scales
-    return _pool(x, window, scales.astype(FLOAT).reshape(-1))
+    return _pool(x, window, scales.astype(FLOAT).reshape(-1), 0.0)
 
 
 def average_pool_gradient(
@@ -51,85 +56,89 @@ def average_pool_gradient(
     if gradient.dtype != FLOAT:
         return reference.sum_pool_gradient(gradient * scales, shape, window)
     (x_gradient, memory), gradients = allocate(shape, order), memory_of(gradient, order)
-    _unpool(memory, gradients, gradients, memory, scales.astype(FLOAT).reshape(-1), _plan(shape, window, order))
+    _unpool(memory, gradients, gradients, memory, scales.astype(FLOAT).reshape(-1), 0.0, *_plan(shape, window, order))
     return x_gradient
 
 
-def _pool(x: Array, window: Window, scales: Array) -> Array:
+def _pool(x: Array, window: Window, scales: Array, floor: float) -> Array:
     order = image_order(x)
     y, memory = allocate((*x.shape[:2], *window.output_size(x.shape[2:])), order)
-    _reduce(memory_of(x, order), memory, scales, _plan(x.shape, window, order))
+    _reduce(memory_of(x, order), memory, scales, floor, *_plan(x.shape, window, order)[:4])
     return y
 
 
-def _plan(shape: tuple[int, ...], window: Window, order: Order) -> tuple[int, ...]:
-    (top, _), (left, _) = window.padding
-    sizes = shape[order[0]], shape[order[3]], *shape[2:], *window.output_size(shape[2:])
-    return *sizes, *window.kernel, *window.stride, top, left, *window.dilation
+@functools.lru_cache(256)
+def _plan(shape: tuple[int, ...], window: Window, order: Order) -> tuple[int, int, Array, Array, bool]:
+    """The planes and lanes; each window's pixels, as offsets with their bounds; and whether every pixel is in one."""
+    lanes, numbers = shape[order[3]], np.arange(1, shape[2] * shape[3] + 1).reshape(1, 1, *shape[2:])
+    windows = reference.unfold(numbers, window, 0).reshape(math.prod(window.kernel), -1).T
+    pixels, bounds = windows[windows > 0] - 1, np.r_[0, np.count_nonzero(windows, axis=1).cumsum()]
+    return shape[order[0]], lanes, pixels * lanes, bounds, np.array_equal(np.sort(pixels) + 1, numbers.ravel())
+
+
+@kernel
+def _reduce(
+    x: Array, y: Array, scales: Array, floor: float, planes: int, lanes: int, pixels: Array, bounds: Array
+) -> None:
+    target = pointer(y)
+    for plane in range(planes):
+        source = advance(pointer(x), plane * (len(x) // planes))
+        for output in range(len(bounds) - 1):
+            taps, count = advance(pointer(pixels), bounds[output]), bounds[output + 1] - bounds[output]
+            for lane in range(0, lanes, LANES):
+                result, left = splat(floor), lanes - lane
+                if len(scales):
+                    for tap in range(count):
+                        result = result + load_first(source, taps[tap] + lane, left)
+                    result = result * splat(scales[output])
+                else:
+                    for tap in range(count):
+                        value = load_first(source, taps[tap] + lane, left)
+                        result = where_equal(value, value, at_least(result, value), value)  # NaN wins.
+                        fence()
+                store_first(target, lane, result, left)
+            target = advance(target, lanes)
+
+
+@kernel
+def _unpool(
+    x: Array,
+    y: Array,
+    gradient: Array,
+    x_gradient: Array,
+    scales: Array,
+    floor: float,
+    planes: int,
+    lanes: int,
+    pixels: Array,
+    bounds: Array,
+    is_tiling: bool,
+) -> None:
+    zero, at = splat(0.0), 0
+    for plane in range(planes):
+        size = len(x_gradient) // planes
+        source, target = advance(pointer(x), plane * size), advance(pointer(x_gradient), plane * size)
+        for i in range(0 if is_tiling else size):
+            target[i] = 0
+        for output in range(len(bounds) - 1):
+            taps, count = advance(pointer(pixels), bounds[output]), bounds[output + 1] - bounds[output]
+            for lane in range(0, lanes, LANES):
+                left = lanes - lane
+                unsent = load_first(pointer(gradient), at + lane, left)
+                if len(scales):
+                    share = unsent * splat(scales[output])
+                    for tap in range(count):
+                        _send(target, taps[tap] + lane, share, left, is_tiling)
+                    continue
+                largest = load_first(pointer(y), at + lane, left)
+                unsent = where_greater(largest, splat(floor), unsent, zero)
+                for tap in range(count):
+                    value = load_first(source, taps[tap] + lane, left)
+                    _send(target, taps[tap] + lane, where_equal(value, largest, unsent, zero), left, is_tiling)
+                    unsent = where_equal(value, largest, zero, unsent)
+            at += lanes
 
 
 @inline
-def _find_taps(taps: Any, row: int, column: int, plan: Any) -> int:
-    """List the offsets of the pixels in an output's window that lie inside the image, and return how many."""
-    _, lanes, height, width, _, _, kernel_h, kernel_w, stride_h, stride_w, top, left, dilation_h, dilation_w = plan
-    count = 0
-    for i in range(kernel_h):
-        for j in range(kernel_w):
-            y, x = row * stride_h - top + i * dilation_h, column * stride_w - left + j * dilation_w
-            taps[count] = (y * width + x) * lanes
-            count += (y >= 0) & (y < height) & (x >= 0) & (x < width)
-    return count
-
-
-@kernel
-def _reduce(x: Array, y: Array, scales: Array, plan: Any) -> None:
-    planes, lanes, height, width, out_height, out_width, kernel_h, kernel_w = plan[:8]
-    room = np.empty(kernel_h * kernel_w, np.int64)
-    taps, target = pointer(room), pointer(y)
-    for plane in range(planes):
-        source = advance(pointer(x), plane * height * width * lanes)
-        for row in range(out_height):
-            for column in range(out_width):
-                count = _find_taps(taps, row, column, plan)
-                for lane in range(0, lanes, LANES):
-                    total, result = splat(0.0), splat(-np.inf)
-                    if len(scales):
-                        for tap in range(count):
-                            total = total + load_first(source, taps[tap] + lane, lanes - lane)
-                        result = total * splat(pointer(scales)[row * out_width + column])
-                    else:
-                        for tap in range(count):
-                            value = load_first(source, taps[tap] + lane, lanes - lane)
-                            result = where_equal(value, value, at_least(result, value), value)  # NaN wins.
-                    store_first(target, lane, result, lanes - lane)
-                target = advance(target, lanes)
-    room[0] = 0  # Keeps `room` alive while `taps` points into it.
-
-
-@kernel
-def _unpool(x: Array, y: Array, gradient: Array, x_gradient: Array, scales: Array, plan: Any) -> None:
-    planes, lanes, height, width, out_height, out_width, kernel_h, kernel_w = plan[:8]
-    room, zero, size = np.empty(kernel_h * kernel_w, np.int64), splat(0.0), height * width * lanes
-    taps, at = pointer(room), 0
-    for plane in range(planes):
-        source, target = advance(pointer(x), plane * size), advance(pointer(x_gradient), plane * size)
-        for i in range(size):
-            target[i] = 0
-        for row in range(out_height):
-            for column in range(out_width):
-                count = _find_taps(taps, row, column, plan)
-                for lane in range(0, lanes, LANES):
-                    left = lanes - lane
-                    unsent, largest = (
-                        load_first(pointer(gradient), at + lane, left),
-                        load_first(pointer(y), at + lane, left),
-                    )
-                    share = unsent * splat(pointer(scales)[row * out_width + column]) if len(scales) else zero
-                    for tap in range(count):
-                        i = taps[tap] + lane
-                        if not len(scales):
-                            share = where_equal(load_first(source, i, left), largest, unsent, zero)
-                            unsent = unsent - share
-                        store_first(target, i, load_first(target, i, left) + share, left)
-                at += lanes
-    room[0] = 0  # Keeps `room` alive while `taps` points into it.
+def _send(target: Any, at: int, share: Any, count: int, is_only: bool) -> None:
+    store_first(target, at, share if is_only else share + load_first(target, at, count), count)

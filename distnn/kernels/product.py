@@ -111,7 +111,7 @@ def _padded(offsets: Array, extra: int) -> Array:
 
 def _cycles(part: Part, height: int, width: int) -> float:
     tile_count = math.ceil(part.rows.shape[1] / height) * math.ceil(part.columns.shape[1] / width)
-    return tile_count * (part.depth.shape[1] + 1) * (max(height * width, 8) + (height + width) / 4)
+    return tile_count * (part.depth.shape[1] + 1) * (max(height * width, 1.4 * (height + width)) + (height + width) / 4)
 
 
 def _extents(part: Part, kind: tiles.Kind, groups: Groups) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ from distnn.kernels.window import Window
 
 def convolve(x: Array, weight: Array, window: Window, groups: int) -> Array:
     """Cross-correlate (N, C, H, W) with (out, C / groups, kh, kw)."""
-    patches = _grouped(_unfold(x, window, 0), 1, groups)
+    patches = _grouped(unfold(x, window, 0), 1, groups)
     output = np.einsum("ngchwyx,gochw->ngoyx", patches, _grouped(weight, 0, groups), optimize=True)
     return output.reshape(len(x), len(weight), *output.shape[-2:])
 
@@ -24,16 +24,16 @@ def convolve_input_gradient(
 
 
 def convolve_weight_gradient(x: Array, gradient: Array, window: Window, groups: int) -> Array:
-    operands = _grouped(gradient, 1, groups), _grouped(_unfold(x, window, 0), 1, groups)
+    operands = _grouped(gradient, 1, groups), _grouped(unfold(x, window, 0), 1, groups)
     return np.einsum("ngoyx,ngchwyx->gochw", *operands, optimize=True).reshape(gradient.shape[1], -1, *window.kernel)
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    return _unfold(x, window, -np.inf).max(axis=(2, 3))
+    return unfold(x, window, -np.inf).max(axis=(2, 3))
 
 
 def max_pool_tangent(x: Array, tangent: Array, window: Window) -> Array:
-    return (_unfold(tangent, window, 0) * _first_maxima(x, window)).sum(axis=(2, 3))
+    return (unfold(tangent, window, 0) * _first_maxima(x, window)).sum(axis=(2, 3))
 
 
 def max_pool_gradient(x: Array, gradient: Array, window: Window) -> Array:
@@ -41,7 +41,7 @@ def max_pool_gradient(x: Array, gradient: Array, window: Window) -> Array:
 
 
 def sum_pool(x: Array, window: Window) -> Array:
-    return _unfold(x, window, 0).sum(axis=(2, 3))
+    return unfold(x, window, 0).sum(axis=(2, 3))
 
 
 def sum_pool_gradient(gradient: Array, shape: tuple[int, ...], window: Window) -> Array:
@@ -50,7 +50,7 @@ def sum_pool_gradient(gradient: Array, shape: tuple[int, ...], window: Window) -
 
 
 def _first_maxima(x: Array, window: Window) -> Array:
-    patches = _unfold(x, window, -np.inf)
+    patches = unfold(x, window, -np.inf)
     taps = window.kernel[0] * window.kernel[1]
     first = patches.reshape(*x.shape[:2], taps, *patches.shape[-2:]).argmax(axis=2)
     return np.arange(taps).reshape(*window.kernel, 1, 1) == first[:, :, None, None]
@@ -68,7 +68,7 @@ def _taps(window: Window, size: tuple[int, ...]) -> Iterator[tuple[int, int, sli
         yield tap[0], tap[1], rows, columns
 
 
-def _unfold(x: Array, window: Window, padding_value: float) -> Array:
+def unfold(x: Array, window: Window, padding_value: float) -> Array:
     """(N, C, H, W) to (N, C, kh, kw, output H, output W)."""
     padded = np.pad(x, ((0, 0), (0, 0), *window.padding), constant_values=padding_value)
     patches = np.empty((*x.shape[:2], *window.kernel, *window.output_size(x.shape[2:])), x.dtype)
@@ -78,7 +78,7 @@ def _unfold(x: Array, window: Window, padding_value: float) -> Array:
 
 
 def _fold(patches: Array, shape: tuple[int, ...], window: Window) -> Array:
-    """The adjoint of `_unfold`."""
+    """The adjoint of `unfold`."""
     padded = np.zeros((*shape[:2], *window.padded_size(shape[2:])), patches.dtype)
     for i, j, rows, columns in _taps(window, shape[2:]):
         padded[:, :, rows, columns] += patches[:, :, i, j]

@@ -195,8 +195,8 @@ def _lanes_along_depth(height: int, width: int) -> Callable[..., None]:
             depth, depth_a, depth_b, lanes = _section(parts, tables, part, 1)
             columns, column_b, column_c, _ = _section(parts, tables, part, 2)
 
-            for front in range(0, depth, _DEPTH_BLOCK // 2):
-                back, whole = min(front + _DEPTH_BLOCK // 2, depth), front
+            for front in range(0, depth, _DEPTH_BLOCK):
+                back, whole = min(front + _DEPTH_BLOCK, depth), front
                 while whole < back and lanes[whole] == LANES:  # The table lists the whole vectors first.
                     whole += 1
                 for left in range(0, columns, width):
@@ -214,22 +214,16 @@ def _lanes_along_depth(height: int, width: int) -> Callable[..., None]:
                                 factors = load(a_rows[m], depth_a[k]), load(b_columns[n], depth_b[k])
                                 sums[m * width + n] = fma(factors[0], factors[1], sums[m * width + n])
                             fence()
+                        for k in range(whole, back):
+                            for i in range(size):
+                                factor = load_first(a_rows[i // width], depth_a[k], min(lanes[k], LANES - 1))
+                                other = load_first(b_columns[i % width], depth_b[k], min(lanes[k], LANES - 1))
+                                sums[i] = fma(factor, other, sums[i])
                         for i in range(size):
                             totals[i] = sum_lanes(sums[i])
                         for m in range(min(height, rows - row)):
                             for n in range(min(width, columns - left)):
-                                a_row, b_column, rest = (
-                                    advance(a, row_a[row + m]),
-                                    advance(b, column_b[left + n]),
-                                    splat(0.0),
-                                )
-                                for k in range(whole, back):
-                                    factor = load_first(a_row, depth_a[k], lanes[k])
-                                    rest = fma(factor, load_first(b_column, depth_b[k], lanes[k]), rest)
-                                total = (
-                                    totals[m * width + n] + sum_lanes(rest) if whole < back else totals[m * width + n]
-                                )
-                                c[row_c[row + m] + column_c[left + n]] += total
+                                c[row_c[row + m] + column_c[left + n]] += totals[m * width + n]
 
     return add_dot_products
 
@@ -270,6 +264,6 @@ _HAS_FEW = REGISTERS == 16
 # Vectors run along the columns, and each value of a is broadcast: the ordinary matrix product.
 LANES_ALONG_COLUMNS = Kind(_lanes_along_columns, ((6, 2), (4, 3), (8, 1)) if _HAS_FEW else ((6, 4), (8, 2), (8, 1)))
 # Vectors run along the depth, and the lanes are summed last. It always adds to c, and takes no bias.
-LANES_ALONG_DEPTH = Kind(_lanes_along_depth, ((4, 3), (3, 4)) if _HAS_FEW else ((5, 3), (5, 4)))
+LANES_ALONG_DEPTH = Kind(_lanes_along_depth, ((4, 3), (3, 4), (5, 2)) if _HAS_FEW else ((5, 3), (5, 4)))
 # Each column is a channel with its own values of a, at the same offset in all three arrays: depthwise convolution.
 CHANNELWISE = Kind(_channelwise, ((6, 1),))

@@ -25,6 +25,8 @@ from distnn.kernels.winograd_transforms import (
 
 # Added to pitches that would otherwise be powers of two, and so fall into the same cache sets.
 _SKEW = 16
+# From this size the two gradients take turns, so that they need room for one transformed weight, not two.
+_LARGE_WEIGHT = 9 * 256 * 256
 
 
 def forward(x: Array, weight: Array, bias: Array, y: Array, relu: bool, geometry: Geometry, scratch: Scratch) -> None:
@@ -47,16 +49,20 @@ def backward(
     scratch: Scratch,
 ) -> None:
     """Write whichever gradients are given room. The input's needs the weight, with its input channels innermost."""
+    if x_gradient is not None and weight_gradient is not None and weight_gradient.size >= _LARGE_WEIGHT:
+        backward(x, None, gradient, None, weight_gradient, geometry, scratch)
+        weight_gradient = None
     plan, image_room, output_room, edge_room = _plan(geometry)
     inputs, outputs = geometry.input_shape[1], geometry.out_channels
-    weights, images, products, edge = scratch.for_input(
-        _weight_room(outputs, inputs), image_room, output_room, edge_room
-    )
-    (sums,) = scratch.for_gradient(_weight_room(inputs, outputs))
+    weight_room = _weight_room(inputs, outputs) if x_gradient is None else _weight_room(outputs, inputs)
+    weights, images, products, edge = scratch.for_input(weight_room, image_room, output_room, edge_room)
+    if x_gradient is None:
+        sums = weights
+    else:
+        (sums,) = scratch.for_gradient(0 if weight_gradient is None else _weight_room(inputs, outputs))
     if transposed_weight is not None:
         _transform_weights(transposed_weight, weights, outputs, inputs, False)
-    x_gradient, sums = edge[:0] if x_gradient is None else x_gradient, edge[:0] if weight_gradient is None else sums
-    _backward(x, weights, gradient, x_gradient, sums, images, products, edge, plan)
+    _backward(x, weights, gradient, edge[:0] if x_gradient is None else x_gradient, sums, images, products, edge, plan)
     if weight_gradient is not None:
         _transform_weights(weight_gradient, sums, inputs, outputs, True)
 
@@ -67,7 +73,7 @@ def _plan(geometry: Geometry) -> tuple[tuple[int, ...], int, int, int]:
     down, across = -(-out_height // 4), -(-out_width // 4)
     tiles = count * down * across
     # Small weights stay cached, and leave room for a small block. Large ones must be used on many tiles per fetch.
-    largest_block = 24 if inputs * outputs <= 32 * 32 else 48 if inputs * outputs <= 64 * 64 else 132
+    largest_block = 24 if inputs * outputs <= 64 * 64 else 48 if inputs * outputs <= 128 * 128 else 132
     block = _round_up(-(-tiles // -(-tiles // largest_block)), ROW_MULTIPLE)
     (top, _), (left, _) = geometry.window.padding
     plan = tiles, block, down, across, top, left, height, width, inputs, out_height, out_width, outputs
@@ -88,6 +94,11 @@ def _pitches(block: int, channels: int) -> tuple[int, int]:
     """From plane to plane and from tile to tile, in a transformed block."""
     row = channels + _SKEW if channels % 128 == 0 else channels
     return (block * row + _SKEW) | _SKEW, row
+
+
+@inline
+def _whole_tiles(rows: int) -> int:
+    return -(-rows // ROW_MULTIPLE) * ROW_MULTIPLE
 
 
 @inline
@@ -113,6 +124,13 @@ def _place(tile: int, down: int, across: int) -> tuple[int, int, int]:
     band = np.uint32(tile) // np.uint32(across)
     image = np.uint32(band) // np.uint32(down)
     return np.int64(image), 4 * (np.int64(band) - np.int64(image) * down), 4 * (tile - np.int64(band) * across)  # type: ignore[return-value]
+
+
+@inline
+def _stretch(images: Array, first: int, count: int, tiles: int, overhang: int) -> Any:
+    """About where `count` tiles from `first` lie in `images`. Too much for the cache is not worth fetching ahead."""
+    per_tile = len(images) // tiles
+    return advance(pointer(images), first * per_tile + overhang), count * per_tile if count * per_tile <= 1 << 16 else 0
 
 
 @kernel
@@ -168,9 +186,8 @@ def _forward(
             (pointer(images), image_pitch, image_row, np.int64(1)),
             (pointer(products), pitch, row_pitch, np.int64(PANEL)),
         )
-        multiply_planes(
-            -(-count // ROW_MULTIPLE) * ROW_MULTIPLE, inputs, outputs, a, _weight_operand(weights, inputs), c, count < 0
-        )
+        soon = _stretch(y, first, count, tiles, 0), _stretch(x, first + count, block, tiles, plan[7] * inputs)
+        multiply_planes(_whole_tiles(count), inputs, outputs, a, _weight_operand(weights, inputs), c, count < 0, soon)
         for row in range(count):
             image, top, left = _place(first + row, down, across)
             pixels = advance(pointer(y), image * height * width * outputs)
@@ -210,18 +227,15 @@ def _backward(
         if len(sums):
             _transform_images(pointer(x), pointer(images), zeros, first, count, plan)
             a, b = (pointer(images), image_pitch, one, image_row), (pointer(products), pitch, row_pitch, panel)
-            multiply_planes(inputs, count, outputs, a, b, _weight_operand(sums, inputs), first > 0)
+            after = first + count
+            soon = _stretch(gradient, after, block, tiles, 0), _stretch(x, after, block, tiles, width * inputs)
+            multiply_planes(inputs, count, outputs, a, b, _weight_operand(sums, inputs), first > 0, soon)
 
         if len(x_gradient):
             a, c = (pointer(products), pitch, row_pitch, one), (pointer(images), image_pitch, image_row, panel)
+            soon = _stretch(x_gradient, first, count, tiles, width * inputs), (zeros, np.int64(0))
             multiply_planes(
-                -(-count // ROW_MULTIPLE) * ROW_MULTIPLE,
-                outputs,
-                inputs,
-                a,
-                _weight_operand(weights, outputs),
-                c,
-                count < 0,
+                _whole_tiles(count), outputs, inputs, a, _weight_operand(weights, outputs), c, count < 0, soon
             )
             for row in range(count):
                 image, y, x_first = _place(first + row, down, across)

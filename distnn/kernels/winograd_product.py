@@ -9,6 +9,7 @@ from distnn.kernels.vectors import LANES, REGISTERS, advance, load, local, opaqu
 
 PANEL = 2 * LANES
 ROW_MULTIPLE = 4
+_LINE = 16
 _TALL = 6 if REGISTERS == 16 else 8
 _TALL_GROUP = 12 if REGISTERS == 16 else 8  # The fewest rows that tall and short tiles both divide.
 
@@ -45,14 +46,19 @@ _tall_wide, _short_wide, _tall_narrow, _short_narrow = _strip(_TALL, 2), _strip(
 
 
 @kernel
-def multiply_planes(rows: int, depth: int, columns: int, a: Any, b: Any, c: Any, adds: bool) -> None:
+def multiply_planes(rows: int, depth: int, columns: int, a: Any, b: Any, c: Any, adds: bool, soon: Any) -> None:
     """36 products c (+)= a @ b. `rows` is a multiple of ROW_MULTIPLE, and `columns` of LANES.
 
     a is (pointer, plane pitch, row pitch, step); b and c are (pointer, plane pitch, row pitch, panel pitch), where a
-    panel is PANEL adjacent columns. The next panel of the weights (or of their gradient) is fetched meanwhile.
+    panel is PANEL adjacent columns. The next panel of the weights (or of their gradient) is fetched meanwhile,
+    and so are the two stretches of memory in `soon`, each (pointer, length), which the next transforms will stream.
     """
     tall_rows = rows // _TALL_GROUP * _TALL_GROUP
     for plane in range(36):
+        for stretch, length in soon:
+            share = length // (36 * _LINE) + 1
+            for line in range(plane * share, (plane + 1) * share):
+                prefetch(stretch, line * _LINE)
         left = advance(a[0], plane * a[1]), a[2], a[3]
         for panel in range((columns + PANEL - 1) // PANEL):
             right = advance(b[0], plane * b[1] + panel * b[3]), b[2]

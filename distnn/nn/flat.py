@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from distnn.autodiff.field import DifferentiableField
-from distnn.kernels.memory import FLOAT, Array, arranged, axis_order
+from distnn.kernels.memory import Array, arranged, axis_order, empty
 from distnn.nn.constant import Constant
 from distnn.nn.module import Module
 
@@ -38,7 +38,7 @@ def split_flat(flat: Array, model: Module) -> list[Array]:
 def compact(model: Module) -> Array:
     """Move the model's weights into one new flat buffer, and return it."""
     parameters = model.parameters()
-    flat = np.empty(sum(math.prod(parameter.shape) for parameter in parameters), FLOAT)
+    flat = empty((sum(math.prod(parameter.shape) for parameter in parameters),))
     views = split_flat(flat, model)
     for view, parameter in zip(views, parameters):
         view[...] = parameter.forward
@@ -63,7 +63,8 @@ def put_weight_bias(weights: Sequence[Array], model: Module) -> None:
 def init_grad_weight_bias(weights: Sequence[Array], model: Module) -> Array:
     """Give the model a zeroed flat gradient of its own, laid out as `weights` are, and return it."""
     _check_fit(weights, model)
-    flat = np.zeros(sum(weight.size for weight in weights), FLOAT)
+    flat = empty((sum(weight.size for weight in weights),))
+    flat.fill(0)
     for parameter, gradient in zip(model.parameters(), _views_like(weights, flat)):
         parameter.grad = gradient
     return flat

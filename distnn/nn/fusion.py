@@ -12,14 +12,19 @@ from distnn.nn.batch_norm import BatchNorm, BatchNorm2d
 from distnn.nn.convolution import Conv1d, Conv2d
 from distnn.nn.linear import Linear
 from distnn.nn.module import Module
+from distnn.nn.pooling import MaxPool2d
 
 # Known by their `forward`, so that a subclass which overrides it is left alone.
-_TAKE_RELU = (Linear.forward, Conv1d.forward, Conv2d.forward, BatchNorm.forward)
+_TAKE_RELU = (Linear.forward, Conv1d.forward, Conv2d.forward, BatchNorm.forward, MaxPool2d.forward)
 
 
 def run_in_turn(layers: Sequence[Module], x: Any) -> Any:
     """Feed each layer the output of the one before."""
-    kinds, index = [getattr(type(layer), "forward", None) for layer in layers] + [None], 0
+    layers, kinds, index = list(layers), [getattr(type(layer), "forward", None) for layer in layers] + [None], 0
+    for i in range(len(layers)):
+        # They commute, and pooling first leaves the ReLU a fraction of the values.
+        if kinds[i] is ReLU.forward and kinds[i + 1] is MaxPool2d.forward:
+            layers[i : i + 2], kinds[i : i + 2] = (layers[i + 1], layers[i]), (kinds[i + 1], kinds[i])
     while index < len(layers):
         is_folded = kinds[index] is Conv2d.forward and kinds[index + 1] is BatchNorm.forward
         last = index + is_folded

@@ -40,8 +40,8 @@ class MaxPool1d(_MaxPool):
 class MaxPool2d(_MaxPool):
     """The largest value in each window of (N, C, H, W)."""
 
-    def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
+        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu)
 
 
 class AvgPool1d(_Pool):

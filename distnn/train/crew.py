@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -35,8 +34,6 @@ class _OneBlasThread:
     def acquire(self) -> None:
         with self._lock:
             if not self._holders:
-                # Only loaded libraries can be limited, and the first kernel would load SciPy's BLAS through this.
-                importlib.import_module("numba.np.arraymath")
                 self._limits = threadpool_limits(1)
             self._holders += 1
 

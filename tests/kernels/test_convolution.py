@@ -72,6 +72,7 @@ def test_random_shapes_match_the_reference(seed):
         ((3, 300, 5, 5), 40, Window((1, 1))),  # Depth and rows beyond one block.
         ((3, 256, 6, 6), 48, Window((3, 3), (2, 2), ((1, 1), (1, 1)))),
         ((9, 128, 16, 16), 128, Window((3, 3), (1, 1), ((1, 1), (1, 1)))),  # Several blocks of tiles.
+        ((2, 272, 4, 4), 264, Window((3, 3), (1, 1), ((1, 1), (1, 1)))),  # Gradients that take turns.
         ((4, 32, 2, 2), 32, Window((3, 3), (1, 1), ((1, 1), (1, 1)))),
         ((5, 3, 70, 70), 16, Window((7, 7), (2, 2), ((3, 3), (3, 3)))),  # Several chunks of images.
         ((2, 16, 3, 3), 16, Window((1, 1), (1, 1), ((4, 4), (4, 4)))),  # Outputs that see only padding.

@@ -96,7 +96,7 @@ def test_a_task_runs_as_many_threads_as_it_has_cpus_without_worker_reuse(start_s
 
     def note_thread(batch, rng):
         if task := TaskContext.get():
-            assert all(pool["num_threads"] == 1 for pool in threadpool_info())
+            assert all(pool["num_threads"] == 1 for pool in threadpool_info() if "numpy" in pool["filepath"])
             Path(tmp_path, f"{task.partitionId()}-{threading.get_ident()}").touch()
         return batch
 

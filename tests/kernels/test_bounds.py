@@ -1,0 +1,54 @@
+"""Kernels check no bounds. Here every array ends at a page that cannot be touched, so an overrun kills the process."""
+
+import ctypes
+import mmap
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def before_a_guard_page(size):
+    length = -(-4 * size // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + length), mmap.PAGESIZE, 0) == 0
+    return pages[length - 4 * size : length].view(np.float32)
+
+
+def train_random_networks():
+    import random
+
+    from benchmarks import shapes
+    from distnn import nn
+    from distnn.kernels import memory
+    from distnn.nn.flat import weight_order
+
+    memory._aligned = before_a_guard_page
+    rng = random.Random(0)
+    for _ in range(25):
+        layers, input_shape = (shapes.random_dense if rng.random() < 0.2 else shapes.random_convolutional)(rng)
+        model = shapes.build(nn, layers)
+        for parameter in model.parameters():
+            guarded = memory.empty((parameter.forward.size,))
+            guarded[:] = parameter.forward.ravel()
+            parameter.forward = memory.arranged(guarded, parameter.shape, weight_order(parameter.ndim))
+        x = memory.empty((rng.choice((1, 3, 9)), *input_shape))
+        x[...] = np.random.default_rng(0).random(x.shape)
+        model(x).sum().activate_sgd()
+
+
+def run(statement):
+    program = f"from tests.kernels.test_bounds import *; {statement}"
+    return subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+
+
+def test_no_kernel_reads_or_writes_past_an_array():
+    result = run("train_random_networks()")
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_guard_catches_an_overrun():
+    assert run("array = before_a_guard_page(5); ctypes.string_at(array.ctypes.data, 21)").returncode < 0
