@@ -55,6 +55,8 @@ def test_kernels_are_right_with_the_vectors_and_tiles_of_other_cpus(features, la
     program = f"""
 import sys, pytest
 from unittest import mock
+from numba.core.registry import cpu_target
+cpu_target.target_context  # Made now, for the real CPU.
 with mock.patch("numba.core.codegen.get_host_cpu_features", return_value={features!r}):
     from distnn.kernels import vectors
 assert vectors.LANES == {lanes}
