@@ -74,10 +74,15 @@ def total_derivative(root: DifferentiableField) -> Array:
     for field in _inputs_first(root, lambda field: field.needs_gradient and field._total_derivative is None):
         tangent = np.full(field.shape, field.gradient_consumer, field.forward.dtype)
         for port in field.inputs.values():
-            if port.field._total_derivative is not None:
+            if port.field.needs_gradient and port.field._total_derivative is not None:
                 tangent += port.jacobian(port.field._total_derivative)
         field._total_derivative = tangent
-    return np.zeros_like(root.forward) if root._total_derivative is None else root._total_derivative
+    return root._total_derivative if root.needs_gradient else np.zeros_like(root.forward)  # type: ignore[return-value]
+
+
+def consumers(root: DifferentiableField) -> list[DifferentiableField]:
+    """The learnable fields that `root` was computed from."""
+    return [field for field in _inputs_first(root, _needs_gradient) if field.gradient_consumer]
 
 
 def _inputs_first(

@@ -51,6 +51,7 @@ class GradientBinding(NamedTuple):
 
 class _Recording(threading.local):
     enabled = True
+    is_strict = False
 
 
 recording = _Recording()
@@ -64,6 +65,16 @@ def no_gradient() -> Iterator[None]:
         yield
     finally:
         recording.enabled = before
+
+
+@contextmanager
+def strict_gradients() -> Iterator[None]:
+    """In the block, handing NumPy a field that needs a gradient is an error, as that would cut its gradient off."""
+    before, recording.is_strict = recording.is_strict, True
+    try:
+        yield
+    finally:
+        recording.is_strict = before
 
 
 class DifferentiableField(Operators):
@@ -138,6 +149,11 @@ class DifferentiableField(Operators):
         return total_derivative(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if recording.is_strict and recording.enabled and self.needs_gradient:
+            raise TypeError(
+                "A NumPy function was given a field that needs a gradient, so the layers before it would not learn. "
+                "Use the op in distnn.autodiff, such as cat or clamp; or if that is intended, pass field.detach()."
+            )
         return np.array(self.forward, dtype) if copy else np.asarray(self.forward, dtype)
 
     def __float__(self) -> float:
@@ -167,6 +183,26 @@ class Parameter(DifferentiableField):
     def shape(self) -> tuple[int, ...]:
         """Outlives `clear`, so that a skeleton knows what weights it takes."""
         return self._shape
+
+    @property
+    def requires_grad(self) -> bool:
+        """PyTorch's name for `gradient_consumer`. False freezes this parameter."""
+        return self.gradient_consumer
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.gradient_consumer = bool(value)
+
+    @property
+    def data(self) -> Array:
+        """PyTorch's name for `forward`. Assigning to it copies the values in."""
+        return self.forward
+
+    @data.setter
+    def data(self, values: ArrayLike) -> None:
+        if np.shape(values) != self.shape:
+            raise ShapeError(f"The parameter has shape {self.shape}, but the values have {np.shape(values)}.")
+        self.forward[...] = values
 
     def clear(self) -> None:
         super().clear()

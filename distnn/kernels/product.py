@@ -51,7 +51,7 @@ class Product:
     """Parts, laid out for the tile that wastes least on them. Made once per shape, and shared between threads."""
 
     def __init__(self, kind: tiles.Kind, parts: Sequence[Part], groups: Groups, bias_by_row: bool = False) -> None:
-        self._extents = [max(_extents(part, kind, groups)[array] for part in parts) for array in range(3)]
+        self._extents = [max((_extents(part, kind, groups)[array] for part in parts), default=0) for array in range(3)]
         if kind is tiles.LANES_ALONG_DEPTH:
             parts = [part._replace(depth=_whole_first(_vectors(part.depth))) for part in parts]
         else:
@@ -60,7 +60,7 @@ class Product:
         self._kernel = kind.compile(*shape)
         self._bias_mode = tiles.BIAS_BY_ROW if bias_by_row else tiles.BIAS_BY_COLUMN
 
-        entries, layouts, start = [], [], 0
+        entries, layouts, start = [np.zeros((3, 0), np.int64)], [], 0
         for part in parts:
             is_far = part.depth.shape[1] > 1 and abs(part.depth[0, 1] - part.depth[0, 0]) >= _FAR
             layout = [int(is_far and part.columns.shape[1] > shape[1])]
@@ -69,7 +69,7 @@ class Product:
                 layout += [start, offsets.shape[1]]
                 start += entries[-1].shape[1]
             layouts.append(layout)
-        self._tables = np.array(layouts), np.concatenate(entries, axis=1), np.array(groups)
+        self._tables = np.array(layouts, np.int64).reshape(-1, 7), np.concatenate(entries, axis=1), np.array(groups)
 
     def __call__(
         self,

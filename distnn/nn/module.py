@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distnn.autodiff.dense import SparseField
-from distnn.autodiff.field import Parameter, ShapeError, constant
+from distnn.autodiff.field import Parameter, ShapeError, as_field, constant
 from distnn.kernels.memory import Array
 from distnn.kernels.sparse import SparseRows
 from distnn.nn.predicting import predict
@@ -39,6 +39,16 @@ class Module:
         except ShapeError as error:
             self._locate(error)
             raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not (value is None or isinstance(value, Parameter)):
+            raise TypeError(
+                f"'{name}' is a parameter. To set its values, assign to {name}.data, or use load_state_dict."
+            )
+        if name in ("training", "frozen") and isinstance(value, Module):
+            raise TypeError(f"Every Module has a flag named '{name}'. Give this layer another name.")
+        is_buffer = name in vars(self).get("_buffer_names", ())
+        super().__setattr__(name, as_field(value).forward if is_buffer else value)
 
     def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
         """The outputs for any number of rows, as an ndarray (or a tuple of them), computed in evaluation mode."""
@@ -85,12 +95,14 @@ class Module:
         copy_state(arrays, dict(self._state()))
 
     def train(self: M, mode: bool = True) -> M:
-        for module in self.modules():
-            module.training = mode
+        self.training = mode
+        for _, child in self.named_children():
+            child.train(mode)
         return self
 
     def eval(self: M) -> M:
-        return self.train(False)
+        self.train(False)
+        return self
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -135,12 +147,14 @@ class Module:
             parameter.gradient_consumer = not frozen
         return self
 
-    def _paths(self, path: str = "") -> Iterator[tuple[str, Module]]:
+    def _paths(self, path: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Module]]:
         if "_buffer_names" not in vars(self):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__() first.")
+        if any(self is module for module in above):
+            raise ValueError(f"'{path}' refers back to a module that holds it. Pass that to `forward` instead.")
         yield path, self
         for name, child in self.named_children():
-            yield from child._paths(_join(path, name))
+            yield from child._paths(_join(path, name), (*above, self))
 
     def _state(self) -> Iterator[tuple[str, Array]]:
         for path, module in self._paths():

@@ -20,6 +20,7 @@ class _ElementLoss(Loss):
         x = only_output(self, output, labels)
         (y,) = labels
         if y.shape != x.shape:
+            x = x if x.ndim else x.reshape(1)  # `squeeze()` takes the batch's axis too when a replica has one row.
             check_alike(y.shape, x.shape)
             y = y.reshape(x.shape)
         return self._losses(x, y)

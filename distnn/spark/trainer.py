@@ -191,7 +191,7 @@ class SparkTrainer(BaseTrainer):
         if isinstance(data, RDD):
             raise TypeError("predict takes a DataFrame or arrays, not an RDD. Make a DataFrame of its features first.")
         if not hasattr(type(data), "sparkSession"):
-            return predict_arrays(self, data)
+            return predict_arrays(self, data, input_shape)
         return scoring.predict(data, self.model, features_col, input_shape, self._recipe.transform, output_col)
 
 

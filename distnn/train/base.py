@@ -20,7 +20,7 @@ from distnn.train.checkpoints import Checkpoints
 from distnn.train.fingerprint import fingerprint, shapes
 from distnn.train.history import History
 from distnn.train.metrics import Metric, resolve_metrics
-from distnn.train.preflight import check_settings, try_rows
+from distnn.train.preflight import check_settings, try_rows, try_training_rows
 from distnn.train.recipe import Plan, Recipe, as_list, transform_list, whole_number
 from distnn.train.replica import Blueprint
 from distnn.train.run import Run
@@ -45,6 +45,7 @@ class _LastFit:
     snapshot: Snapshot
     shapes: Fingerprint
     training_rows: str
+    validation_rows: str
     model_checksum: str  # Shows whether the user has changed the model since.
 
 
@@ -124,7 +125,7 @@ class BaseTrainer:
             raise ValueError("The model has other parameters than in this trainer's last fit. Make a new trainer.")
         if last.model_checksum == self._model_checksum():
             return last.snapshot
-        return replace(last.snapshot, weights=weights, extras=self._extras(last.snapshot.replicas))
+        return replace(last.snapshot, weights=weights, extras=self._extras(last.snapshot.replicas), callback_states={})
 
     def _fit(
         self, start: Start, training: Summary, validation: Summary | None, train: Callable[[Run], list[Array]]
@@ -150,9 +151,8 @@ class BaseTrainer:
             run.finish(extras)
         finally:
             run.bar.close()
-            self._last_fit = _LastFit(
-                run.snapshot, shapes(self.model), identity["training rows"], self._model_checksum()
-            )
+            rows = identity["training rows"], identity["validation rows"]
+            self._last_fit = _LastFit(run.snapshot, shapes(self.model), *rows, self._model_checksum())
         return run.history
 
     def _open_run(self, start: Start, training: Summary, validation: Summary | None) -> tuple[Run, Fingerprint]:
@@ -160,10 +160,13 @@ class BaseTrainer:
         identity = fingerprint(self.model, recipe, self._replicas or snapshot.replicas, training, validation)
         if checkpoints:
             checkpoints.check_same_run(start.saved_fingerprint or identity, identity)
-        if self._last_fit and self._last_fit.training_rows != identity["training rows"]:
+        last, rows = self._last_fit, (identity["training rows"], identity["validation rows"])
+        if last and (last.training_rows, last.validation_rows) != rows:
+            snapshot = replace(snapshot, callback_states={})  # A best score on other rows says nothing of these.
+        if last and last.training_rows != rows[0]:
             # An epoch that was cut short on other rows begins again.
             snapshot = replace(snapshot, position=Position(snapshot.position.step, snapshot.position.epoch), seconds={})
-        try_rows(start.blueprint, snapshot.weights, recipe, training, recipe.augment)
+        try_training_rows(start.blueprint, snapshot.weights, recipe, training)
         if validation:
             try_rows(start.blueprint, snapshot.weights, recipe, validation)
         position, steps_per_epoch = snapshot.position, training.steps_per_epoch(recipe.batch_size)

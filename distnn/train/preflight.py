@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from distnn.autodiff.field import no_gradient
+from distnn.autodiff.backward import consumers
+from distnn.autodiff.field import DifferentiableField, no_gradient, strict_gradients
 from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.batch import Transform, apply_transforms
 from distnn.data.columns import Column
@@ -13,24 +14,46 @@ from distnn.kernels.memory import Array
 from distnn.nn.loss import Loss
 from distnn.nn.random import drawing_from
 from distnn.train.recipe import Recipe
-from distnn.train.replica import Blueprint, first_output
+from distnn.train.replica import Blueprint, ModuleReplica, first_output
 from distnn.train.run import record_names
 
 
-def try_rows(
-    blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary, augment: Sequence[Transform] = ()
-) -> None:
+def try_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary) -> None:
     """Runs the data set's first rows through a spare replica, and checks the labels of all rows against its output."""
+    with no_gradient():
+        _first_loss(blueprint.make_replica(weights, recipe.loss), recipe, summary, ())
+
+
+def try_training_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary) -> None:
+    """The same, and checks that the loss's gradient would reach the replica's parameters, and no others."""
+    replica = blueprint.make_replica(weights, recipe.loss)
+    reached = set(map(id, consumers(_first_loss(replica, recipe, summary, recipe.augment))))
+    if reached - set(map(id, replica.model.parameters())):
+        raise ValueError(
+            "The loss depends on a parameter that would never be trained. Replicas are copies of the model, and a loss "
+            "or a lambda that refers to the original does not see them. Use the parameter in a method of the model and "
+            "return what the loss needs; for a penalty use weight_decay; or to keep it fixed, freeze() or detach() it."
+        )
+    if not reached:
+        raise ValueError("The loss depends on no parameter that can be trained. Is all that `forward` uses frozen?")
+
+
+def _first_loss(
+    replica: ModuleReplica, recipe: Recipe, summary: Summary, augment: Sequence[Transform]
+) -> DifferentiableField:
     batch = apply_transforms(summary.example, recipe.transform, augment, np.random.default_rng(recipe.seed))
-    with no_gradient(), drawing_from(recipe.seed):
-        output = blueprint.make_replica(weights, recipe.loss).infer(batch)
-        shape = first_output(output).shape
+    with drawing_from(recipe.seed):
+        with strict_gradients():
+            output = replica.infer(batch)
+        values = first_output(output)
         for column in summary.labels[:1]:
             if column.kind != "encoded":
-                _check_labels(recipe.loss, column, shape)
-        recipe.loss.total(output, *batch.labels, weights=batch.weights)
-        for metric in recipe.metrics:
-            metric.observe(first_output(output), batch.labels, batch.weights)
+                _check_labels(recipe.loss, column, values.shape)
+        with strict_gradients():
+            total, _ = recipe.loss.total(output, *batch.labels, weights=batch.weights)
+    for metric in recipe.metrics:
+        metric.observe(values, batch.labels, batch.weights)
+    return total
 
 
 def _check_labels(loss: Loss, column: Column, output_shape: tuple[int, ...]) -> None:

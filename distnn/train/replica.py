@@ -49,7 +49,8 @@ class Replica(Protocol):
 
 class ModuleReplica:
     def __init__(self, skeleton: Module, consts: dict[str, Array], flat_weights: Array, loss: Loss) -> None:
-        self.model = share_convolution(copy.deepcopy(skeleton)).train()
+        self.model = share_convolution(copy.deepcopy(skeleton))
+        self.model.train()
         weights = split_flat(flat_weights, self.model)
         put_weight_bias(weights, self.model)
         put_consts(self.model, consts)
@@ -87,7 +88,7 @@ def first_output(output: Any) -> Array:
     """What labels are checked against, and metrics computed from."""
     if isinstance(output, dict):
         output = list(output.values())
-    return np.asarray(output[0] if isinstance(output, tuple | list) else output)
+    return np.atleast_1d(np.asarray(output[0] if isinstance(output, tuple | list) else output))
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ class Run:
         by_replica = {index: arrays for report in reports for index, arrays in report.extras.items()}
         extras = [np.stack(arrays) for arrays in zip(*(by_replica[index] for index in range(self.plan.replicas)))]
         step = lead.position.step
-        if not all(np.isfinite(array).all() for array in (lead.weights, *extras)):
+        # A buffer such as an attention mask may have been infinite from the start.
+        turned_infinite = (np.isfinite(old) & ~np.isfinite(new) for old, new in zip(self.snapshot.extras, extras))
+        if not np.isfinite(lead.weights).all() or any(map(np.any, turned_infinite)):
             raise FloatingPointError(
                 f"The weights or batch statistics are not finite after step {step}, although the loss was. "
                 "Lower the learning rate, scale the features, or look for an infinite gradient, such as sqrt's at 0."

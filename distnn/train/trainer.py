@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 
 from distnn.data.batch import MiniBatch, apply_transforms
 from distnn.data.local import LocalRows, read_rows
-from distnn.data.readers import InputShape
+from distnn.data.readers import InputShape, input_shapes
 from distnn.data.shards import Shard
 from distnn.exchange import LocalSum
 from distnn.kernels.memory import Array
@@ -66,14 +67,15 @@ class Trainer(BaseTrainer):
         with _own_errors(), Crew(list(shards), machine_cores()) as crew:
             return combine(score_shards(replicas, shards, recipe, crew), recipe)
 
-    def predict(self, features: Any) -> Any:
+    def predict(self, features: Any, *, input_shape: InputShape = None) -> Any:
         """The model's outputs for an array, or a tuple of them, after `transform`."""
-        return predict_arrays(self, features)
+        return predict_arrays(self, features, input_shape)
 
 
-def predict_arrays(trainer: BaseTrainer, features: Any) -> Any:
+def predict_arrays(trainer: BaseTrainer, features: Any, input_shape: InputShape) -> Any:
     model, recipe = trainer.model, trainer._recipe
-    columns = features if isinstance(features, tuple) else (features,)
+    given = features if isinstance(features, tuple) else (features,)
+    columns = [_shaped(column, shape) for column, shape in zip(given, input_shapes(input_shape, len(given)))]
     if not recipe.transform or not len(columns[0]):
         return model.predict(*columns)
     rng, outputs = np.random.default_rng(recipe.seed), []
@@ -81,6 +83,14 @@ def predict_arrays(trainer: BaseTrainer, features: Any) -> Any:
         batch = MiniBatch(tuple(_own_rows(column[start : start + _PREDICT_ROWS]) for column in columns))
         outputs.append(model.predict(*apply_transforms(batch, recipe.transform, (), rng).features))
     return tuple(map(np.concatenate, zip(*outputs))) if isinstance(outputs[0], tuple) else np.concatenate(outputs)
+
+
+def _shaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
+    if shape is None:
+        return rows
+    if math.prod(np.shape(rows)[1:]) != math.prod(shape):
+        raise ValueError(f"input_shape is {shape}, but each row has shape {np.shape(rows)[1:]}.")
+    return np.reshape(rows, (len(rows), *shape))
 
 
 def _own_rows(rows: Any) -> Array:

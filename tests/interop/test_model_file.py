@@ -141,7 +141,7 @@ def test_other_models_that_cannot_be_saved(path):
     skeleton, loop = nn.Linear(2, 2), Holder(None)
     util.get_and_clear_weight_bias(skeleton)
     loop.value = [loop]
-    for model, problem in (skeleton, "'weight': its weights were cleared"), (loop, "holds itself"), (path, "a Module"):
+    for model, problem in (skeleton, "'weight': its weights were cleared"), (loop, "refers back"), (path, "a Module"):
         with pytest.raises((TypeError, ValueError), match=problem):
             distnn.save(model, path)
 

@@ -76,6 +76,7 @@ def test_random_shapes_match_the_reference(seed):
         ((4, 32, 2, 2), 32, Window((3, 3), (1, 1), ((1, 1), (1, 1)))),
         ((5, 3, 70, 70), 16, Window((7, 7), (2, 2), ((3, 3), (3, 3)))),  # Several chunks of images.
         ((2, 16, 3, 3), 16, Window((1, 1), (1, 1), ((4, 4), (4, 4)))),  # Outputs that see only padding.
+        ((3, 2, 1, 8), 2, Window((1, 3), (2, 1), ((1, 1), (0, 0)))),  # No output sees anything else.
         ((2, 16, 3, 3), 16, Window((3, 3), (1, 1), ((9, 9), (9, 9)))),
     ],
 )
