@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from distnn.autodiff.embedding import embedding
 from distnn.autodiff.field import DifferentiableField, parameter
-from distnn.autodiff.indexing import embedding
 from distnn.nn.module import Module
 from distnn.nn.random import generator
 

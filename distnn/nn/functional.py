@@ -8,8 +8,8 @@ from distnn.autodiff.arithmetic import Operand
 from distnn.autodiff.batch_norm import batch_norm
 from distnn.autodiff.convolution import conv1d, conv2d, conv_transpose2d
 from distnn.autodiff.dense import linear, relu
+from distnn.autodiff.embedding import embedding
 from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.indexing import embedding
 from distnn.autodiff.normalization import group_norm, layer_norm
 from distnn.autodiff.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
