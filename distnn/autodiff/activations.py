@@ -8,10 +8,12 @@ from distnn.autodiff.arithmetic import Operand, times
 from distnn.autodiff.elementwise import floats_of, pointwise
 from distnn.autodiff.field import DifferentiableField, GradientPort, as_field
 from distnn.autodiff.shaping import axis_of
+from distnn.autodiff.tracing import traced
 from distnn.kernels.gaussian import normal_cdf
 from distnn.kernels.memory import Array, empty_like
 
 
+@traced
 def tanh(x: Operand) -> DifferentiableField:
     a = floats_of(x)
     y = np.tanh(a, out=empty_like(a))
@@ -23,11 +25,13 @@ def tanh(x: Operand) -> DifferentiableField:
     return pointwise(x, y, slope)
 
 
+@traced
 def sigmoid(x: Operand) -> DifferentiableField:
     y = _logistic(floats_of(x))
     return pointwise(x, y, lambda: times(y, 1 - y))
 
 
+@traced
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> DifferentiableField:
     a = floats_of(x)
 
@@ -40,6 +44,7 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> DifferentiableField:
     return pointwise(x, times(a, slope()), slope)
 
 
+@traced
 def elu(x: Operand, alpha: float = 1.0) -> DifferentiableField:
     a = floats_of(x)
     y = np.minimum(a, 0, out=empty_like(a))
@@ -49,6 +54,7 @@ def elu(x: Operand, alpha: float = 1.0) -> DifferentiableField:
     return pointwise(x, y, lambda: (a > 0) + (a <= 0) * (y + float(alpha)))
 
 
+@traced
 def gelu(x: Operand, approximate: str = "none") -> DifferentiableField:
     """`x` times the normal distribution function of `x`, or times its approximation by "tanh"."""
     a = floats_of(x)
@@ -62,6 +68,7 @@ def gelu(x: Operand, approximate: str = "none") -> DifferentiableField:
     return pointwise(x, times(a, gate), lambda: gate * (1 + a * (1 - gate) * gain * (1 + 3 * cubic * a * a)))
 
 
+@traced
 def silu(x: Operand) -> DifferentiableField:
     a = floats_of(x)
     gate = _logistic(a)
@@ -69,6 +76,7 @@ def silu(x: Operand) -> DifferentiableField:
     return pointwise(x, y, lambda: gate + y * (1 - gate))
 
 
+@traced
 def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> DifferentiableField:
     """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
     if beta == 0:
@@ -79,6 +87,7 @@ def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Differen
     return pointwise(x, y, lambda: np.maximum(_logistic(z), z > threshold))
 
 
+@traced
 def softmax(x: Operand, dim: int = -1) -> DifferentiableField:
     y = _below_maximum(floats_of(x), dim)
     np.exp(y, out=y)
@@ -92,6 +101,7 @@ def softmax(x: Operand, dim: int = -1) -> DifferentiableField:
     return DifferentiableField(y, input=GradientPort(as_field(x), chain, chain))
 
 
+@traced
 def log_softmax(x: Operand, dim: int = -1) -> DifferentiableField:
     y = _below_maximum(floats_of(x), dim)
     y -= np.log(np.exp(y).sum(dim, keepdims=True))

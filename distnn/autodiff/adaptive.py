@@ -9,6 +9,7 @@ from distnn.autodiff.arithmetic import Operand, matmul
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.indexing import gather
 from distnn.autodiff.pooling import global_avg_pool
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array
 
 OutputSize: TypeAlias = int | Sequence[int | None]
@@ -28,11 +29,13 @@ def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableFi
     return matmul(_averages(x.shape[-2], rows), matmul(x, _averages(x.shape[-1], columns).T))
 
 
+@traced
 def adaptive_max_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     return _maxima(x, *_counts(x, output_size, 1))
 
 
+@traced
 def adaptive_max_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     rows, columns = _counts(x, output_size, 2)

@@ -7,27 +7,32 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, constant
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import FLOAT, Array, empty_like
 
 Operand: TypeAlias = DifferentiableField | ArrayLike
 LinearMap = Callable[[Array], Array]
 
 
+@traced
 def add(left: Operand, right: Operand) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.add, a, b), left, _same, right, _same)
 
 
+@traced
 def subtract(left: Operand, right: Operand) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.subtract, a, b), left, _same, right, lambda d: np.negative(d, out=empty_like(d)))
 
 
+@traced
 def multiply(left: Operand, right: Operand) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.multiply, a, b), left, lambda d: times(d, b), right, lambda d: times(d, a))
 
 
+@traced
 def divide(left: Operand, right: Operand) -> DifferentiableField:
     """Dividing by the number 0 is an error. Zeros in a field or an array give infinities."""
     if isinstance(right, (int, float, np.number)) and right == 0:
@@ -38,6 +43,7 @@ def divide(left: Operand, right: Operand) -> DifferentiableField:
     return _combined(y, left, lambda d: compute(np.divide, d, b), right, lambda d: times(d, -y / b))
 
 
+@traced
 def where(condition: Operand, left: Operand, right: Operand) -> DifferentiableField:
     """`left` where `condition` holds, and `right` elsewhere."""
     if isinstance(condition, bool):
@@ -47,6 +53,7 @@ def where(condition: Operand, left: Operand, right: Operand) -> DifferentiableFi
     return _combined(np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d))
 
 
+@traced
 def matmul(left: Operand, right: Operand) -> DifferentiableField:
     """The matrix product, `@`. Axes before the last two broadcast, and a vector counts as a row or a column."""
     a, b = values_of(left, right)

@@ -8,6 +8,7 @@ import numpy as np
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.fused import fused_field
 from distnn.autodiff.sliding import through_axis, with_axis
+from distnn.autodiff.tracing import traced
 from distnn.kernels import batch_norm as kernels
 from distnn.kernels.batch_norm import Affine
 from distnn.kernels.layout import as_float, image_order, in_order
@@ -16,6 +17,7 @@ from distnn.kernels.memory import Array
 Field = DifferentiableField
 
 
+@traced
 def batch_norm(
     input: Field | Array,
     running_mean: Array | None,

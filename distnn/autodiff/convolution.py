@@ -3,6 +3,7 @@
 from distnn.autodiff.dense import affine_field, check_bias
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.sliding import Size, check_images, sizes, through_axis, window_of, with_axis
+from distnn.autodiff.tracing import traced
 from distnn.kernels.convolution import convolve, convolve_gradients, geometry_of
 from distnn.kernels.layout import as_float
 from distnn.kernels.memory import Array, Scratch
@@ -10,6 +11,7 @@ from distnn.kernels.memory import Array, Scratch
 Field = DifferentiableField
 
 
+@traced
 def conv2d(
     input: Field | Array,
     weight: Field | Array,
@@ -70,6 +72,7 @@ def conv1d(
     return through_axis(lambda x: conv2d(x, *settings, relu=relu, scratch=scratch), x, -2)
 
 
+@traced
 def conv_transpose2d(
     input: Field | Array,
     weight: Field | Array,

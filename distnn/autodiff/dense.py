@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.fused import fused_field
+from distnn.autodiff.tracing import traced
 from distnn.kernels.dense import dense, dense_input_gradient, dense_weight_gradient
 from distnn.kernels.layout import as_float
 from distnn.kernels.memory import Array
@@ -30,6 +31,7 @@ class SparseField(DifferentiableField):
         return self.rows.shape
 
 
+@traced
 def relu(input: DifferentiableField | Array) -> DifferentiableField:
     x = as_field(input)
     y = rectify(as_float(x.forward))
@@ -40,6 +42,7 @@ def relu(input: DifferentiableField | Array) -> DifferentiableField:
     return DifferentiableField(y, input=GradientPort(x, passed, passed))
 
 
+@traced
 def linear(
     input: DifferentiableField | Array,
     weight: DifferentiableField | Array,

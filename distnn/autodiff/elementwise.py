@@ -6,6 +6,7 @@ import numpy as np
 
 from distnn.autodiff.arithmetic import Operand, values_of
 from distnn.autodiff.field import DifferentiableField, GradientPort, as_field
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array, empty_like
 
 
@@ -22,11 +23,13 @@ def floats_of(x: Operand) -> Array:
     return values_of(x, floats=True)[0]
 
 
+@traced
 def negative(x: Operand) -> DifferentiableField:
     (a,) = values_of(x)
     return pointwise(x, np.negative(a, out=empty_like(a)), lambda: -1)
 
 
+@traced
 def pow(x: Operand, n: float) -> DifferentiableField:
     """`x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
     if not isinstance(n, (int, float, np.number)):
@@ -42,28 +45,33 @@ def pow(x: Operand, n: float) -> DifferentiableField:
     return pointwise(x, power(exponent), lambda: exponent * power(exponent - 1))
 
 
+@traced
 def exp(x: Operand) -> DifferentiableField:
     a = floats_of(x)
     y = np.exp(a, out=empty_like(a))
     return pointwise(x, y, lambda: y)
 
 
+@traced
 def log(x: Operand) -> DifferentiableField:
     a = floats_of(x)
     return pointwise(x, np.log(a, out=empty_like(a)), lambda: 1 / a)
 
 
+@traced
 def sqrt(x: Operand) -> DifferentiableField:
     a = floats_of(x)
     y = np.sqrt(a, out=empty_like(a))
     return pointwise(x, y, lambda: 0.5 / y)
 
 
+@traced
 def abs(x: Operand) -> DifferentiableField:
     (a,) = values_of(x)
     return pointwise(x, np.abs(a, out=empty_like(a)), lambda: np.sign(a))
 
 
+@traced
 def clamp(x: Operand, min: float | None = None, max: float | None = None) -> DifferentiableField:
     """Limits `x` to [min, max]. The bounds are numbers; gradient passes where `x` was within them."""
     if min is None and max is None:

@@ -108,6 +108,10 @@ class DifferentiableField(Operators):
         return len(self.shape)
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.forward.dtype
+
+    @property
     def batch_size(self) -> int:
         return self.shape[0] if self.shape else 1
 

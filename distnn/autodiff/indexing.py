@@ -8,9 +8,11 @@ from distnn.autodiff.arithmetic import Operand
 from distnn.autodiff.embedding import checked_ids
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.shaping import axis_of
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array, empty_like
 
 
+@traced
 def index(x: Operand, key: Any) -> DifferentiableField:
     """`x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of it."""
     x = as_field(x)
@@ -29,6 +31,7 @@ def index(x: Operand, key: Any) -> DifferentiableField:
     return DifferentiableField(np.asarray(x.forward[parts]), input=GradientPort(x, lambda t: t[parts], scatter))
 
 
+@traced
 def gather(x: Operand, dim: int, indices: Operand) -> DifferentiableField:
     """Picks along one axis: for dim=1, `y[i, j] = x[i, indices[i, j]]`."""
     x, positions = as_field(x), np.asarray(indices)

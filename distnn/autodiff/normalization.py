@@ -8,9 +8,11 @@ from distnn.autodiff.arithmetic import Operand, compute, times
 from distnn.autodiff.elementwise import floats_of
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.shaping import reshape, unflatten
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array
 
 
+@traced
 def layer_norm(
     x: Operand,
     normalized_shape: Sequence[int],
@@ -27,6 +29,7 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
+@traced
 def group_norm(
     x: Operand, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> DifferentiableField:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import distnn.autodiff
+from distnn.autodiff.tracing import traced
 
 
 def _op(name: str) -> Callable[..., Any]:
@@ -18,8 +19,13 @@ def _reflected(name: str) -> Callable[..., Any]:
 
 
 def _test(function: np.ufunc) -> Callable[..., Any]:
+    return lambda field, *others: logical(function, field, *others)
+
+
+@traced
+def logical(function: np.ufunc, *operands: Any) -> Any:
     # Booleans have no derivative, so the result is a constant.
-    return lambda field, *others: distnn.autodiff.constant(function(field.forward, *map(_plain, others)))
+    return distnn.autodiff.constant(function(*map(_plain, operands)))
 
 
 def _plain(value: Any) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.sliding import Size, check_images, sizes, through_axis, window_of
+from distnn.autodiff.tracing import traced
 from distnn.kernels import pooling, reference
 from distnn.kernels.layout import as_float, image_order
 from distnn.kernels.memory import Array
@@ -14,6 +15,7 @@ from distnn.kernels.window import Window
 Field = DifferentiableField
 
 
+@traced
 def max_pool2d(
     input: Field | Array,
     kernel_size: Size,
@@ -39,6 +41,7 @@ def max_pool2d(
     return Field(y, input=port)
 
 
+@traced
 def avg_pool2d(
     input: Field | Array,
     kernel_size: Size,

@@ -10,17 +10,20 @@ from distnn.autodiff.arithmetic import Operand, times
 from distnn.autodiff.elementwise import floats_of
 from distnn.autodiff.field import DifferentiableField, GradientPort, as_field
 from distnn.autodiff.shaping import axis_of
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array, empty_like
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 
+@traced
 def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     x = as_field(x)
     axes = axes_of(x.shape, dim)
     return _reduced(x, x.forward.sum(axes, keepdims=True), axes, keepdim, lambda: 1)
 
 
+@traced
 def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     a = floats_of(x)
     axes = axes_of(a.shape, dim)
@@ -28,6 +31,7 @@ def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableF
     return _reduced(x, a.sum(axes, keepdims=True) / count, axes, keepdim, lambda: 1 / max(count, 1))
 
 
+@traced
 def var(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> DifferentiableField:
     """The sum of squared deviations over `count - correction`."""
     a = floats_of(x)
@@ -38,16 +42,19 @@ def var(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = Fa
     return _reduced(x, y, axes, keepdim, lambda: deviation * (2 / freedom))
 
 
+@traced
 def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     """The largest value. Ties share its gradient equally."""
     return _extreme(np.max, as_field(x), dim, keepdim)
 
 
+@traced
 def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     """The smallest value. Ties share its gradient equally."""
     return _extreme(np.min, as_field(x), dim, keepdim)
 
 
+@traced
 def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     a = floats_of(x)
     axes = axes_of(a.shape, dim)

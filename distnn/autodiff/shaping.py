@@ -9,6 +9,7 @@ import numpy as np
 
 from distnn.autodiff.arithmetic import Operand, values_of
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
+from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array
 
 
@@ -20,6 +21,7 @@ def axis_of(shape: tuple[int, ...], dim: int, added: int = 0) -> int:
     return dim % count
 
 
+@traced
 def reshape(x: Operand, *shape: Any) -> DifferentiableField:
     """Takes the sizes one by one or as a tuple. One of them may be -1."""
     x = as_field(x)
@@ -45,6 +47,7 @@ def unflatten(x: Operand, dim: int, sizes: Sequence[int]) -> DifferentiableField
     return reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
+@traced
 def squeeze(x: Operand, dim: int | None = None) -> DifferentiableField:
     """Drops axis `dim` if its size is 1, or by default every such axis."""
     x = as_field(x)
@@ -58,6 +61,7 @@ def unsqueeze(x: Operand, dim: int) -> DifferentiableField:
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
+@traced
 def permute(x: Operand, *dims: Any) -> DifferentiableField:
     x = as_field(x)
     order = [axis_of(x.shape, dim) for dim in _unpacked(dims)]
@@ -67,6 +71,7 @@ def permute(x: Operand, *dims: Any) -> DifferentiableField:
     return DifferentiableField(x.forward.transpose(order), input=port)
 
 
+@traced
 def transpose(x: Operand, dim0: int, dim1: int) -> DifferentiableField:
     x = as_field(x)
     first, second = axis_of(x.shape, dim0), axis_of(x.shape, dim1)
@@ -77,6 +82,7 @@ def transpose(x: Operand, dim0: int, dim1: int) -> DifferentiableField:
     return DifferentiableField(swap(x.forward), input=GradientPort(x, swap, swap))
 
 
+@traced
 def cat(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
     """Joins fields along an axis that they have. The ports are named "0", "1" and so on."""
     arrays = _joinable(fields, "cat")
@@ -99,6 +105,7 @@ def cat(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
     return DifferentiableField(y, **{str(i): port(field, ends[i], ends[i + 1]) for i, field in enumerate(fields)})
 
 
+@traced
 def stack(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
     """Joins fields of one shape along a new axis."""
     shapes = [a.shape for a in _joinable(fields, "stack")]

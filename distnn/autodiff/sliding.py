@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError
+from distnn.autodiff.tracing import traced
 from distnn.kernels.window import Pair, Window
 
 Size = int | Sequence[int]
@@ -67,11 +68,16 @@ def through_axis(
     op: Callable[[DifferentiableField], DifferentiableField], x: DifferentiableField, axis: int
 ) -> DifferentiableField:
     """Apply `op` to `x` with an axis of length 1 put in: a single image as a batch, or a sequence as an image."""
-    y = op(with_axis(x, axis))
-    port = GradientPort(y, lambda tangent: tangent.squeeze(axis), lambda gradient: np.expand_dims(gradient, axis))
-    return DifferentiableField(y.forward.squeeze(axis), input=port)
+    return without_axis(op(with_axis(x, axis)), axis)
 
 
+@traced
 def with_axis(x: DifferentiableField, axis: int) -> DifferentiableField:
     port = GradientPort(x, lambda tangent: np.expand_dims(tangent, axis), lambda gradient: gradient.squeeze(axis))
     return DifferentiableField(np.expand_dims(x.forward, axis), input=port)
+
+
+@traced
+def without_axis(x: DifferentiableField, axis: int) -> DifferentiableField:
+    port = GradientPort(x, lambda tangent: tangent.squeeze(axis), lambda gradient: np.expand_dims(gradient, axis))
+    return DifferentiableField(x.forward.squeeze(axis), input=port)
