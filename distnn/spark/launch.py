@@ -17,6 +17,7 @@ from distnn.spark import cluster
 from distnn.spark.coordinator import Event, Gathering
 from distnn.spark.launch_jobs import LaunchJobs, Setup
 from distnn.spark.messages import unpack_by_replica, unpack_error, unpack_report
+from distnn.spark.status import Status
 from distnn.spark.stragglers import Stragglers
 from distnn.train.progress import REFRESH_S
 from distnn.train.run import Run
@@ -48,6 +49,7 @@ class Launch:
         self._tasks = jobs.tasks
         self._heard: defaultdict[str, dict[int, Event]] = defaultdict(dict)
         self._said_queued = False
+        self._status = Status(self._context, run.bar)
 
     def run(self) -> list[Array]:
         addresses = self._hear_all("ready")
@@ -73,6 +75,7 @@ class Launch:
         reports = {task: unpack_report(e.message, e.arrays) for task, e in sorted(self._hear_all("snapshot").items())}
         extras = self._run.save(list(reports.values()))
         self._gathering.tell({}, {str(place): array for place, array in enumerate(extras)})
+        self._status.post()
         stragglers.observe(reports, {task: channel.name for task, channel in self._gathering.tasks.items()})
         self._run.checkpoint_if_due()
 
@@ -86,6 +89,7 @@ class Launch:
         if not spares:
             self._gathering.tell({"record": None if self._run.finished else record})
         self._run.checkpoint_if_due()
+        self._status.post(at_once=self._run.finished or spares > 0)
         if spares:
             raise Relaunch(f"{spares} more slot(s) came free.", self._tasks + spares)
 
@@ -119,6 +123,7 @@ class Launch:
         gathering, joined = self._gathering, len(self._gathering.tasks)
         if gathering.position:
             self._run.bar.show(gathering.position)
+        self._status.post()
         if joined == self._tasks:
             return self._check_deadline("No task finished a batch")
         if not joined:

@@ -1,9 +1,20 @@
 """What a fit reports."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from distnn.extras import require
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
 
 Record = dict[str, Any]
+
+_PANELS_ACROSS = 3
 
 
 @dataclass
@@ -21,3 +32,32 @@ class History:
     @property
     def restarts(self) -> int:
         return len(self.restart_causes)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each epoch, and a column for each key of the records. What an epoch did not measure is NaN."""
+        import pandas
+
+        return pandas.DataFrame(self.epochs, columns=None if self.epochs else ["epoch", "loss"])
+
+    def plot(self, *names: str) -> Figure:
+        """A panel by epoch for each name, such as "loss", "accuracy" or "lr": by default, the loss and each metric."""
+        pyplot = require("matplotlib.pyplot", "plot", "history.plot")
+        if not self.epochs:
+            raise ValueError("There is nothing to plot: no epoch has ended.")
+        table = self.to_pandas().set_index("epoch")
+        names = names or tuple(dict.fromkeys(["loss", *(key[4:] for key in table if key.startswith("val_"))]))
+        for name in names:
+            if name not in table and f"val_{name}" not in table:
+                raise ValueError(f"The history has no {name!r}. It has {', '.join(table)}.")
+        down, across = math.ceil(len(names) / _PANELS_ACROSS), min(len(names), _PANELS_ACROSS)
+        figure = pyplot.figure(figsize=(4.5 * across, 3.4 * down), layout="constrained")
+        for place, name in enumerate(names, 1):
+            panel = figure.add_subplot(down, across, place, xlabel="epoch")
+            for key, color in (name, "C0"), (f"val_{name}", "C1"):
+                if key in table:
+                    panel.plot(table[key].dropna(), marker=".", color=color, label=key)
+            panel.set_title(name, parse_math=False)
+            panel.locator_params("x", integer=True, min_n_ticks=1)
+            panel.grid(alpha=0.3)
+            panel.legend()
+        return figure

@@ -22,7 +22,7 @@ from distnn.train.checkpoints import Checkpoints
 from distnn.train.evaluation import Scores, combine
 from distnn.train.history import History, Record
 from distnn.train.loop import Report
-from distnn.train.progress import ProgressBar, describe
+from distnn.train.progress import Progress
 from distnn.train.recipe import Plan, Recipe
 from distnn.train.replica import Blueprint
 from distnn.train.snapshot import Snapshot
@@ -59,12 +59,12 @@ class Run:
         self._advised: set[str] = set()
         self._saved_at = perf_counter()
         for name, callback in self._callbacks.items():
-            callback.model, callback.stopping = model, False
+            callback.model, callback.settings, callback.stopping = model, _settings(model, fingerprint), False
             callback.on_fit_begin()
             if state := snapshot.callback_states.get(name):
                 callback.load_state_dict(state)
         self._heed_callbacks()
-        self.bar = ProgressBar(plan.total_steps, plan.epochs, plan.recipe.batch_size, progress)
+        self.bar = Progress(plan, progress)
 
     @property
     def finished(self) -> bool:
@@ -149,8 +149,16 @@ class Run:
 
     def finish(self, extras: Iterable[Array]) -> None:
         self.publish(extras)
-        for callback in self._callbacks.values():
-            callback.on_fit_end()
+        with ExitStack() as calls:
+            for callback in reversed(self._callbacks.values()):
+                calls.callback(callback.on_fit_end)
+
+    def abandon(self, error: BaseException) -> None:
+        for name, callback in self._callbacks.items():
+            try:
+                callback.on_fit_error(error)
+            except Exception:  # It must not hide the fit's own error, or cost the last checkpoint.
+                logger.exception("Callback %s failed in on_fit_error.", name)
 
     def _heed_callbacks(self) -> None:
         """Only between epochs, whenever and on whichever thread one asked to stop."""
@@ -173,11 +181,15 @@ class Run:
 
     def _announce(self, record: Record) -> None:
         self.bar.end_epoch(record)
-        logger.info("Epoch %d/%d: %s.", record["epoch"], self.plan.epochs, describe(record))
         for setting, advice in advise(record, self.plan, self.resources, self.snapshot.weights.nbytes).items():
             if setting not in self._advised:
                 self._advised.add(setting)
                 logger.warning(advice)
+
+
+def _settings(model: Module, fingerprint: Fingerprint) -> dict[str, str]:
+    recipe = {name: fact for name, fact in fingerprint.items() if name.isidentifier() and name != "buffers"}
+    return recipe | {"parameters": str(sum(math.prod(parameter.shape) for parameter in model.parameters()))}
 
 
 def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -42,7 +42,7 @@ class Trainer(BaseTrainer):
     - `transform` and `augment` hold functions `f(batch, rng)`. `augment` applies to training only.
     - `clip_grad_norm` and `clip_grad_value` bound the whole batch's gradient.
     - `checkpoint_dir` keeps the newest `keep_checkpoints`, written each epoch or every `checkpoint_every` steps.
-    - `progress` shows a bar; by default in terminals and notebooks only.
+    - `progress` is by default a bar in terminals and notebooks, and plain lines elsewhere. False is silent.
     """
 
     def fit(self, data: Any, epochs: int = 1, validation: Any = None, *, input_shape: InputShape = None) -> History:

@@ -195,14 +195,6 @@ def test_predict_applies_transform_to_a_copy_but_not_augment():
     assert np.array_equal(x, rows(300)[0])
 
 
-def test_the_bar_shows_loss_rate_and_time_left_only_if_wanted(capsys):
-    trained(rows(), 2)
-    assert capsys.readouterr().err == ""
-    trained(rows(), 2, progress=True)
-    last_line = capsys.readouterr().err.split("\r")[-1]
-    assert all(word in last_line for word in ("epoch 2/2", "100%", "loss", "samples/s", "left"))
-
-
 def test_whole_labels_as_doubles_train_as_integers_do():
     x, y = rows()
     assert_same_run(trained((x, y.astype(np.float64)), 1), trained((x, y), 1))

@@ -108,3 +108,15 @@ def test_a_monitor_that_cannot_work_fails_before_training():
     with pytest.raises(ValueError, match=r"monitors 'val_loss'.*validation="):
         trained(rows(), 1, callbacks=[epochs, EarlyStopping()])
     assert not epochs.seen
+
+
+def test_a_failure_reaches_every_callback_and_keeps_its_own_error(tmp_path):
+    class Witness(Callback):
+        def on_fit_error(self, error):
+            self.error = error
+            raise RuntimeError("and so is this callback")
+
+    witnesses = [Witness(), Witness()]
+    with pytest.raises(ValueError, match="this layer is broken") as caught:
+        trained(rows(), 3, callbacks=[Epochs({2: complain}), *witnesses], checkpoint_dir=tmp_path)
+    assert [witness.error for witness in witnesses] == [caught.value] * 2

@@ -1,0 +1,44 @@
+"""The hooks of a fit."""
+
+from typing import Any
+
+from distnn.nn.module import Module
+
+
+class Callback:
+    """Subclass it and override the hooks that you need.
+
+    Hooks run on the thread that called `fit`, and are never pickled. They must not start a Spark job, as the fit may
+    hold every slot. Training waits for them.
+    """
+
+    model: Module
+    """The model being trained, with the weights of the epoch that has just ended. Read it; changes are overwritten."""
+
+    settings: dict[str, str]
+    """The recipe in words, by name: "model", "loss", "optimizer", "batch_size", "replicas", "seed" and so on."""
+
+    stopping = False
+
+    def on_fit_begin(self) -> None:
+        """Called first in each `fit`. A run that resumes calls `load_state_dict` next."""
+
+    def on_epoch_end(self, record: dict[str, Any]) -> None:
+        """Called once for each epoch, whatever is relaunched, with the record that `history.epochs` gets."""
+
+    def on_fit_end(self) -> None:
+        """Called when `fit` has succeeded. Changes to `self.model` stay."""
+
+    def on_fit_error(self, error: BaseException) -> None:
+        """Called in its place when training has failed or been interrupted. `fit` then raises `error`."""
+
+    def stop_training(self) -> None:
+        """Ends this `fit` before the next epoch."""
+        self.stopping = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should keep: ndarrays and JSON values by name. The arrays must not change afterwards."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes back what `state_dict` gave, when a run resumes."""
