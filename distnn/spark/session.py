@@ -35,17 +35,27 @@ def local_session(
     """Start Spark on `cores` cores (all by default), listening on loopback only, or return the session that is running.
 
     `master` replaces `local[cores]`, for example with `local-cluster[2,1,1024]`. `config` overrides any setting.
+    Under `spark-submit` it gives the session that was asked for there, so one script serves a laptop and a cluster.
     """
-    check_java()
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # distnn uses Arrow alone.
+    settings = {} if is_submitted() and master is None else _prepare_local(master or f"local[{cores or '*'}]")
+    builder = SparkSession.builder
+    for key, value in {**settings, **(config or {})}.items():
+        builder = builder.config(key, value)
+    return builder.getOrCreate()
+
+
+def is_submitted() -> bool:
+    """Whether `spark-submit` started this program."""
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def _prepare_local(master: str) -> dict[str, str]:
+    check_java()
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     quiet = f"-Dlog4j2.configurationFile={Path(__file__).with_name('log4j2.properties').resolve().as_uri()}"
-    settings = {"spark.master": master or f"local[{cores or '*'}]", "spark.driver.extraJavaOptions": quiet}
-    builder = SparkSession.builder
-    for key, value in {**_SETTINGS, **settings, **(config or {})}.items():
-        builder = builder.config(key, value)
-    return builder.getOrCreate()
+    return {**_SETTINGS, "spark.master": master, "spark.driver.extraJavaOptions": quiet}
 
 
 def check_java() -> None:
