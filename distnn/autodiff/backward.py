@@ -8,7 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientBinding, Parameter, ShapeError
-from distnn.kernels.memory import Array, empty_like
+from distnn.kernels.memory import Array
 
 _needs_gradient = attrgetter("needs_gradient")
 
@@ -119,4 +119,4 @@ def _pass_on(field: DifferentiableField, gradient: Array, pending: dict[int, Arr
     for source, _, adjoint in field.inputs.values():
         if source.needs_gradient:
             share, earlier = adjoint(gradient), pending.get(id(source))
-            pending[id(source)] = share if earlier is None else np.add(earlier, share, out=empty_like(share))
+            pending[id(source)] = share if earlier is None else source.add_gradients(earlier, share)

@@ -1,35 +1,82 @@
 """Looks up rows of a table."""
 
+from typing import Any
+
 import numpy as np
 
 from distnn.autodiff.arithmetic import Operand
-from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
-from distnn.kernels.embedding import add_rows
-from distnn.kernels.memory import Array, empty_like
+from distnn.autodiff.field import DifferentiableField, GradientPort, Parameter, ShapeError, as_field
+from distnn.autodiff.tracing import traced
+from distnn.kernels.memory import FLOAT, Array, empty_like
+from distnn.kernels.rows import Rows, add_rows
 
 _EXACT_IN_FLOAT32 = 2**24
 
 
+class SparseParameter(Parameter):
+    """A table whose gradient, in a training step, is `touched`: only the rows that were looked up."""
+
+    sparse = True
+    touched: Rows
+
+    def add_gradients(self, earlier: Any, later: Any) -> Any:
+        return _as_rows(earlier) + _as_rows(later) if self._overwrite else super().add_gradients(earlier, later)
+
+    def receive(self, gradient: Any) -> None:
+        if not self._overwrite:
+            return super().receive(gradient)
+        self.touched, self._overwrite, self._buffer_is_free = _as_rows(gradient), False, False
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._overwrite:
+            self.touched = Rows.empty(0, self.shape[1])
+
+
+def _as_rows(gradient: Array | Rows) -> Rows:
+    """Any other op, such as an output layer that is tied to the table, touches all of it."""
+    return (
+        gradient if isinstance(gradient, Rows) else Rows(np.arange(len(gradient)), np.array(gradient, FLOAT, order="C"))
+    )
+
+
+@traced
 def embedding(ids: Operand, weight: Operand, padding_idx: int | None = None) -> DifferentiableField:
     """The rows of `weight` with these ids. Row `padding_idx` is not learned."""
-    weight = as_field(weight)
-    if weight.ndim != 2:
-        raise ShapeError(f"An embedding table has the shape (ids, features), but got {weight.shape}.")
-    rows = checked_ids(np.asarray(ids), weight.shape[0])
+    table = as_field(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"An embedding table has the shape (ids, features), but got {table.shape}.")
+    rows = checked_ids(np.asarray(ids), table.shape[0])
+    padding = None if padding_idx is None else padding_idx % len(table)
 
     def jacobian(tangent: Array) -> Array:
-        return tangent[rows] if padding_idx is None else tangent[rows] * (rows != padding_idx % len(weight))[..., None]
+        return tangent[rows] if padding is None else tangent[rows] * (rows != padding)[..., None]
 
-    def adjoint(gradient: Array) -> Array:
-        table = weight.gradient_buffer()
-        table = empty_like(weight.forward) if table is None else table
-        table.fill(0)
-        add_rows(table, rows.ravel(), np.ascontiguousarray(gradient).reshape(rows.size, weight.shape[1]))
-        if padding_idx is not None:
-            table[padding_idx] = 0
-        return table
+    def adjoint(gradient: Array) -> Any:
+        found, values = rows.ravel(), np.ascontiguousarray(gradient).reshape(rows.size, table.shape[1])
+        if padding is not None:
+            found, values = found[found != padding], values[found != padding]
+        if isinstance(table, SparseParameter) and table._overwrite:
+            return Rows.summed(found, values)
+        whole = table.gradient_buffer()
+        whole = empty_like(table.forward) if whole is None else whole
+        whole.fill(0)
+        add_rows(whole, found, values)
+        return whole
 
-    return DifferentiableField(weight.forward.take(rows, 0), weight=GradientPort(weight, jacobian, adjoint))
+    return DifferentiableField(table.forward.take(rows, 0), weight=GradientPort(table, jacobian, adjoint))
+
+
+@traced
+def sum_by_bag(x: DifferentiableField, bags: Array, count: int) -> DifferentiableField:
+    """Row `b` of the result is the sum of the rows of `x` whose entry in `bags` is `b`."""
+
+    def summed(rows: Array) -> Array:
+        sums = np.zeros((count, rows.shape[1]), rows.dtype)
+        add_rows(sums, bags, np.ascontiguousarray(rows))
+        return sums
+
+    return DifferentiableField(summed(x.forward), input=GradientPort(x, summed, lambda gradient: gradient[bags]))
 
 
 def checked_ids(values: Array, count: int) -> Array:
@@ -37,7 +84,8 @@ def checked_ids(values: Array, count: int) -> Array:
         inexact = (values != np.floor(values)) | (np.abs(values) >= _EXACT_IN_FLOAT32)
         if inexact.any():
             raise ValueError(f"Got the id {values[inexact][0]}, which is not exactly whole. Store ids as integers.")
-    if values.size and (values.min() < 0 or values.max() >= count):
+    ids = values.astype(np.int64, copy=False)
+    if ids.size and ids.view(np.uint64).max() >= count:  # Unsigned, a negative id is too large.
         outside = values[(values < 0) | (values >= count)][0]
         raise ValueError(f"Got the id {outside}, but there are {count} entries, so ids run from 0 to {count - 1}.")
-    return values.astype(np.int64, copy=False)
+    return ids

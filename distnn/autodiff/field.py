@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from distnn.autodiff.operators import Operators
-from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.memory import FLOAT, Array, empty_like
 
 
 class ShapeError(ValueError):
@@ -130,6 +130,10 @@ class DifferentiableField(Operators):
         """Memory that an adjoint may write this field's gradient to and return, which saves a copy."""
         return None
 
+    def add_gradients(self, earlier: Array, later: Array) -> Array:
+        """What a field that was used twice gets."""
+        return np.add(earlier, later, out=empty_like(later))
+
     def receive(self, gradient: Array) -> None:
         """Take a consumer's complete gradient."""
 
@@ -174,6 +178,7 @@ class Parameter(DifferentiableField):
     """Learnable state. `grad` adds up the gradients of all activations until `zero_grad`."""
 
     gradient_consumer = True
+    sparse = False
     grad: Array | None = None
     # A training step overwrites `grad` rather than zeroing it and adding; see `write_gradients`.
     _overwrite = False

@@ -9,6 +9,7 @@ from time import monotonic
 
 import numpy as np
 
+from distnn.exchange import rows
 from distnn.exchange.channel import Channel
 from distnn.exchange.driver import REPLY_FIELDS, REQUEST_FIELDS
 from distnn.exchange.dropping import DropRule
@@ -31,8 +32,9 @@ class _Task:
         self.channel = channel
         self.hosted = channel.receive().message["hosted"]
         self.firsts = [subtree.start for subtree in subtrees(self.hosted, spec.replicas)]
-        self.request = np.zeros(REQUEST_FIELDS + len(self.firsts) * spec.tally_size)
-        self.tallies = self.request[REQUEST_FIELDS:].reshape(len(self.firsts), spec.tally_size)
+        self.request = np.zeros(REQUEST_FIELDS + len(self.firsts) * spec.header_size)
+        self.tallies, self.counts = spec.split(self.request[REQUEST_FIELDS:], len(self.firsts))
+        self.touched: list[rows.Touched] = []
         self.step = -1  # Of its latest request.
         self.terms: Sequence[np.ndarray | Stream]
         if channel.local:
@@ -48,6 +50,18 @@ class _Task:
         return self._read(np.empty(len(spare), np.uint16))
 
 
+class _Answer:
+    """One step's sums, as they are sent."""
+
+    def __init__(self, spec: SumSpec, total: np.ndarray) -> None:
+        self.reply, self.total = np.zeros(REPLY_FIELDS + spec.header_size), total
+        (self.tally,), self.counts = spec.split(self.reply[REPLY_FIELDS:], 1)
+        self.rows: list[np.ndarray] = []
+
+    def buffers(self, channel: Channel) -> list[np.ndarray]:
+        return [self.reply, *self.rows] if channel.local else [self.reply, self.total, *self.rows]
+
+
 class _Round:
     """The tree over some of the tasks."""
 
@@ -55,10 +69,15 @@ class _Round:
         nodes = (node for task in tasks for node in zip(task.firsts, task.terms, task.tallies))
         firsts, self._terms, self._tallies = zip(*sorted(nodes, key=lambda node: node[0]))
         self._adder, self._tally_adder = Adder(firsts), Adder(firsts, np.float64)
+        self._tasks, self._firsts = tasks, firsts
 
-    def add(self, total: np.ndarray, tally: np.ndarray) -> None:
-        self._adder.add(self._terms, total)
-        self._tally_adder.add(self._tallies, tally)
+    def add(self, answer: _Answer) -> None:
+        self._adder.add(self._terms, answer.total)
+        self._tally_adder.add(self._tallies, answer.tally)
+        if len(answer.counts):
+            by_first = {first: term for task in self._tasks for first, term in zip(task.firsts, task.touched)}
+            merged = [rows.merge(self._firsts, [by_first[first] for first in self._firsts])]
+            answer.counts[:], answer.rows = rows.counts(merged), rows.buffers(merged)
 
 
 class Aggregator:
@@ -110,23 +129,23 @@ class Aggregator:
                 if task.channel.local:
                     totals.lend(task.channel)
                 selector.register(task.channel.fd, selectors.EVENT_READ, task)
-        kept = list(zip(np.zeros((self._kept, REPLY_FIELDS + spec.tally_size)), totals.array))
+        kept = [_Answer(spec, total) for total in totals.array]
         everyone = _Round(tasks)
         while arrived := self._gather(selector, tasks, kept):
-            reply, total = kept[self._step % self._kept]
+            answer = kept[self._step % self._kept]
             late = [task for task in tasks if task.step < self._step]
-            (_Round(arrived) if late else everyone).add(total, reply[REPLY_FIELDS:])
+            (_Round(arrived) if late else everyone).add(answer)
             last_s, last = max((task.request.item(1), task.index) for task in arrived)
             if late and self._drop:
                 last_s, last = last_s + self._drop.limit_s, late[0].index
-            reply[:REPLY_FIELDS] = last, last_s, sum(len(task.hosted) for task in late), False
-            self._answer(arrived, reply, total)
+            answer.reply[:REPLY_FIELDS] = last, last_s, sum(len(task.hosted) for task in late), False
+            self._answer(arrived, answer)
             for task in arrived:
                 if not task.channel.local:
                     selector.register(task.channel.fd, selectors.EVENT_READ, task)
             self._step += 1
 
-    def _gather(self, selector: selectors.BaseSelector, tasks: list[_Task], kept: list[tuple]) -> list[_Task]:
+    def _gather(self, selector: selectors.BaseSelector, tasks: list[_Task], kept: list[_Answer]) -> list[_Task]:
         """The tasks that are in time for this step, or none when all have left."""
         spec, drop = self._spec, self._drop
         arrived: list[_Task] = []
@@ -158,7 +177,7 @@ class Aggregator:
             drop.observe(delays_s, spec.replicas - len(delays_s))
         return arrived
 
-    def _take_request(self, selector: selectors.BaseSelector, task: _Task, kept: list[tuple]) -> bool:
+    def _take_request(self, selector: selectors.BaseSelector, task: _Task, kept: list[_Answer]) -> bool:
         """Whether it is for this step. One for an earlier step is answered at once."""
         channel = task.channel
         try:
@@ -171,6 +190,9 @@ class Aggregator:
         step, _, has_gradients = task.request[:REQUEST_FIELDS].tolist()
         if step != task.step or step > self._step:
             raise ChannelError(f"{channel.name} is at step {step:g}, but should be at step {task.step}.")
+        if self._spec.widths:
+            task.touched = rows.allocate(task.counts, self._spec.widths)
+            channel.read(*rows.buffers(task.touched))
         if step == self._step:
             if not channel.local:
                 selector.unregister(channel.fd)  # Its gradients stay unread until all have come.
@@ -179,11 +201,10 @@ class Aggregator:
             waste: np.ndarray = np.empty(CHUNK, self._spec.wire_dtype)
             left = len(task.firsts) * self._spec.size
             channel.read(*(waste[: left - at] for at in range(0, left, CHUNK)))
-        reply, total = kept[task.step % self._kept]
-        reply[REPLY_FIELDS - 1] = task.step + 1 < self._step
-        self._answer([task], reply, total)
+        answer = kept[task.step % self._kept]
+        answer.reply[REPLY_FIELDS - 1] = task.step + 1 < self._step
+        self._answer([task], answer)
         return False
 
-    def _answer(self, tasks: list[_Task], reply: np.ndarray, total: np.ndarray) -> None:
-        answers = {task.channel: (reply,) if task.channel.local else (reply, total) for task in tasks}
-        transfer(answers, {}, self._spec.timeout_s)
+    def _answer(self, tasks: list[_Task], answer: _Answer) -> None:
+        transfer({task.channel: answer.buffers(task.channel) for task in tasks}, {}, self._spec.timeout_s)

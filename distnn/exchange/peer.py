@@ -2,7 +2,7 @@
 
 A step has two rounds. First a task sends each peer a float64 header (the step, its working time and its subtrees'
 tallies) and that peer's slice of its subtrees. Then it sends each the slice that it added. Within a host the slices
-lie in shared memory, and only a header or a byte is sent.
+lie in shared memory, and only a header or a byte is sent. The rows of sparse tables go whole to every peer.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distnn.exchange import rows as table_rows
 from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
 from distnn.exchange.errors import ChannelError
 from distnn.exchange.handshake import Address
 from distnn.exchange.memory import SharedRows, borrow
 from distnn.exchange.mesh import Mesh
+from distnn.exchange.rows import Touched
 from distnn.exchange.sums import Sum, SumSpec
 from distnn.exchange.transfer import transfer
 from distnn.exchange.tree import Adder, subtrees
@@ -76,8 +78,9 @@ class PeerSum(Sum):
         self._one_round = has_one_round(spec.size, tasks)
         bounds = [spec.size * index // tasks for index in range(tasks + 1)]
         owned = [slice(0, spec.size) if self._one_round else slice(*bounds[i : i + 2]) for i in range(tasks)]
-        self._headers = [np.zeros(_HEADER_FIELDS + len(nodes) * spec.tally_size) for nodes in firsts]
-        tallies = [h[_HEADER_FIELDS:].reshape(len(nodes), spec.tally_size) for h, nodes in zip(self._headers, firsts)]
+        self._headers = [np.zeros(_HEADER_FIELDS + len(nodes) * spec.header_size) for nodes in firsts]
+        parts = (spec.split(header[_HEADER_FIELDS:], len(nodes)) for header, nodes in zip(self._headers, firsts))
+        tallies, self._counts = zip(*parts)
         self._header, self._own_tallies, self._owned = self._headers[task], list(tallies[task]), owned[task]
 
         channels = sorted(self._mesh.channels.items())  # In one order for all, so that the lending cannot deadlock.
@@ -95,6 +98,7 @@ class PeerSum(Sum):
         self._adder, self._tally_adder = (
             Adder([node[0] for node in nodes], dtype) for dtype in (np.float32, np.float64)
         )
+        self._task, self._nodes = task, nodes
         self._tallies = [tallies[i][row] for _, i, row in nodes]
         self._own_places = [place for place, (_, i, _) in enumerate(nodes) if i == task]
         self._terms = [  # Our own are put in at each step.
@@ -116,10 +120,13 @@ class PeerSum(Sum):
         outboxes, total = self._split(borrow(channel, 2 * nodes + 1, spec.size, spec.wire_dtype))
         return _Peer(channel, owned, header, [[row[self._owned] for row in rows] for rows in outboxes], total[owned])
 
-    def _exchange(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], busy_s: float) -> tuple:
+    def _exchange(
+        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: list[Touched], busy_s: float
+    ) -> tuple:
         parity = self._step % 2
         self._header[0], self._header[1] = self._step, busy_s
         self._add_tallies(tallies, self._own_tallies)
+        self._counts[self._task][:] = table_rows.counts(touched)
         sums = self._add_subtrees(gradients, self._outboxes[parity])
         terms = self._terms[parity]
         for place, subtree_sum in zip(self._own_places, sums):
@@ -129,6 +136,7 @@ class PeerSum(Sum):
             self._adder.add(terms, self._total[self._owned])
             if not self._one_round:
                 self._gather()
+            merged = self._merge(touched) if touched else ()
         except ChannelError:
             self.close()
             raise
@@ -137,7 +145,14 @@ class PeerSum(Sum):
         times_s = [header.item(1) for header in self._headers]
         last_s = max(times_s)
         gradient = expand(self._total, self._expanded) if self.spec.compression else self._total
-        return gradient, tally, times_s.index(last_s), last_s, 0
+        return gradient, tally, times_s.index(last_s), last_s, 0, merged
+
+    def _merge(self, own: list[Touched]) -> Touched:
+        channels = self._mesh.channels
+        terms = {self._task: own} | {i: table_rows.allocate(self._counts[i], self.spec.widths) for i in channels}
+        receives = {channel: table_rows.buffers(terms[i]) for i, channel in channels.items()}
+        transfer(dict.fromkeys(receives, table_rows.buffers(own)), receives, self.spec.timeout_s, _SPIN_S)
+        return table_rows.merge([first for first, _, _ in self._nodes], [terms[i][row] for _, i, row in self._nodes])
 
     def _scatter(self, sums: list[np.ndarray], parity: int) -> None:
         for subtree_sum, row in zip(sums, self._outboxes[parity]):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from distnn.exchange.rows import Touched, merge
 from distnn.exchange.tree import Adder, subtrees
 from distnn.kernels.bfloat16 import expand
 
@@ -22,7 +23,7 @@ class SumSpec:
 
     Each of `replicas` hands in a float32 gradient of `size` and a float64 tally of `tally_size`. With
     `compression="bf16"`, what a task sends and the total are each rounded once, so the bits then depend on which
-    task hosts which replicas. Tallies are never rounded.
+    task hosts which replicas. Tallies are never rounded, nor are sparse tables' rows, of these `widths`.
     """
 
     replicas: int
@@ -30,14 +31,23 @@ class SumSpec:
     tally_size: int
     compression: str | None = None
     timeout_s: float = 120.0
+    widths: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.compression not in (None, "bf16"):
             raise ValueError(f"compression is {self.compression!r}, but it must be None or 'bf16'.")
 
     @property
+    def header_size(self) -> int:
+        return self.tally_size + len(self.widths)
+
+    @property
     def wire_dtype(self) -> type:
         return np.uint16 if self.compression else np.float32
+
+    def split(self, header: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
+        """Views of a float64 header of `nodes * header_size`: each subtree's tally, and their tables' row counts."""
+        return header[: nodes * self.tally_size].reshape(nodes, self.tally_size), header[nodes * self.tally_size :]
 
     def check_cover(self, hosted: Iterable[Sequence[int]]) -> None:
         ids = sorted(replica for replicas in hosted for replica in replicas)
@@ -55,6 +65,7 @@ class Total(NamedTuple):
     last: int  # The task that worked longest since the sum before,
     last_s: float  # and for how long.
     dropped: int = 0  # Replicas that were left out for being late.
+    touched: Touched = ()
 
 
 class Sum(ABC):
@@ -78,12 +89,15 @@ class Sum(ABC):
             start += len(subtree)
         self._left_at = perf_counter()
 
-    def add(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray]) -> Total:
-        """Hand in a gradient and a tally for each hosted replica, in order. They are not changed."""
+    def add(
+        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: Sequence[Touched] = ()
+    ) -> Total:
+        """Hand in a gradient, a tally and any sparse tables' rows for each hosted replica. They are not changed."""
         entered_at = perf_counter()
         self._check("gradient", gradients, self.spec.size, np.float32)
         self._check("tally", tallies, self.spec.tally_size, np.float64)
-        return self._timed(entered_at, self._exchange(gradients, tallies, entered_at - self._left_at))
+        merged = [merge(self.hosted[own], touched[own]) for own, _, _ in self._adders] if self.spec.widths else []
+        return self._timed(entered_at, self._exchange(gradients, tallies, merged, entered_at - self._left_at))
 
     def skip(self) -> Total:
         """Take the next total without handing anything in. Only for a task that is `behind`."""
@@ -99,16 +113,18 @@ class Sum(ABC):
         self.close()
 
     @abstractmethod
-    def _exchange(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], busy_s: float) -> tuple:
-        """The fields of a Total, without `wait_s` and `exchange_s`."""
+    def _exchange(
+        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: list[Touched], busy_s: float
+    ) -> tuple:
+        """The fields of a Total, without `wait_s` and `exchange_s`. `touched` is by subtree, or empty."""
 
     def _timed(self, entered_at: float, fields: tuple) -> Total:
         # All tasks leave a sum together, so the gap between their working times is the wait, on any clocks.
-        gradient, tally, last, last_s, dropped = fields
+        gradient, tally, last, last_s, dropped, touched = fields
         busy_s, self._left_at = entered_at - self._left_at, perf_counter()
         spent_s = self._left_at - entered_at
         wait_s = min(max(last_s - busy_s, 0.0), spent_s)
-        return Total(gradient, tally, wait_s, spent_s - wait_s, last, last_s, dropped)
+        return Total(gradient, tally, wait_s, spent_s - wait_s, last, last_s, dropped, touched)
 
     def _add_subtrees(self, gradients: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The sum of each subtree, as it travels: in its row, or the gradient itself where that is all there is."""
@@ -144,8 +160,11 @@ class LocalSum(Sum):
         self._rows: list[np.ndarray] = [np.empty(spec.size, spec.wire_dtype)]
         self._expanded = np.empty(spec.size, np.float32)
 
-    def _exchange(self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], busy_s: float) -> tuple:
+    def _exchange(
+        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: list[Touched], busy_s: float
+    ) -> tuple:
         tally = np.empty(self.spec.tally_size)
         self._add_tallies(tallies, [tally])
         (total,) = self._add_subtrees(gradients, self._rows)
-        return expand(total, self._expanded) if self.spec.compression else total, tally, 0, busy_s, 0
+        gradient = expand(total, self._expanded) if self.spec.compression else total
+        return gradient, tally, 0, busy_s, 0, touched[0] if touched else ()

@@ -8,7 +8,7 @@ holds a whole subtree may add it up, and the result does not depend on who does.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -36,6 +36,17 @@ def subtrees(hosted: Sequence[int], replicas: int) -> list[range]:
     return found
 
 
+def additions(firsts: Sequence[int]) -> list[int]:
+    """For the subtrees that begin at these replicas, pushed on a stack in turn: how many additions follow each."""
+    counts = []
+    open_levels: list[int] = []
+    for first, following in pairwise(firsts):
+        level = (first ^ following).bit_length()  # Of the node where the two meet.
+        counts.append(sum(lower < level for lower in open_levels))
+        open_levels = [higher for higher in open_levels if higher > level] + [level]
+    return [*counts, len(open_levels)]
+
+
 class Adder:
     """Adds the sums of disjoint subtrees in the tree's order. `firsts` holds each one's first replica, ascending.
 
@@ -43,15 +54,8 @@ class Adder:
     """
 
     def __init__(self, firsts: Sequence[int], dtype: type = np.float32) -> None:
-        self._additions = []  # How many follow each term.
-        open_levels: list[int] = []
-        depth = 1
-        for first, following in pairwise(firsts):
-            level = (first ^ following).bit_length()  # Of the node where the two meet.
-            self._additions.append(sum(lower < level for lower in open_levels))
-            open_levels = [higher for higher in open_levels if higher > level] + [level]
-            depth = max(depth, len(open_levels) + 1)
-        self._additions.append(len(open_levels))
+        self._additions = additions(firsts)
+        depth = 1 + max(accumulate(1 - count for count in self._additions))
         self._scratch: np.ndarray = np.empty((depth, CHUNK), dtype)
 
     @np.errstate(all="ignore")  # The caller judges a total that is not finite.
@@ -64,12 +68,12 @@ class Adder:
             if not compressed:
                 places[0] = result
             stack: list[np.ndarray] = []
-            for term, additions in zip(terms, self._additions):
+            for term, count in zip(terms, self._additions):
                 spare = places[len(stack)]
                 value = term[start : start + CHUNK] if isinstance(term, np.ndarray) else term(spare)
                 if value.itemsize == 2:
                     value = expand(value, spare)
-                for _ in range(additions):
+                for _ in range(count):
                     left = stack.pop()
                     value = np.add(left, value, places[len(stack)])
                 stack.append(value)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.names import class_name, stock_functions
 from distnn.kernels.memory import Scratch
@@ -83,11 +84,11 @@ class _Describer:
         kind = type(value)
         if kind is np.ndarray and value.dtype.name in DTYPES:
             return {"kind": "array", "name": self._store(value, path)}
-        if kind is Parameter:
+        if kind in (Parameter, SparseParameter):
             if value.forward.shape != value.shape:
                 raise ValueError(f"Cannot save '{path}': its weights were cleared. Put them back with put_weight_bias.")
             return {
-                "kind": "parameter",
+                "kind": "sparse" if value.sparse else "parameter",
                 "name": self._store(value.forward, path),
                 "frozen": not value.gradient_consumer,
             }

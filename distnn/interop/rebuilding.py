@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.describing import DTYPES, MAX_DEPTH, MAX_OBJECTS
 from distnn.interop.names import find_class, stock_functions
@@ -55,9 +56,10 @@ class _Rebuilder:
                 return self._arrays.pop(name).copy()
             case {"kind": "constant", "name": str(name)}:
                 return DifferentiableField(self._arrays.pop(name).copy())
-            case {"kind": "parameter", "name": str(name), "frozen": bool(frozen)}:
+            case {"kind": "parameter" | "sparse" as kind, "name": str(name), "frozen": bool(frozen)}:
                 saved = self._arrays.pop(name)
-                weight = Parameter(arranged(np.empty(saved.size, saved.dtype), saved.shape, weight_order(saved.ndim)))
+                memory = arranged(np.empty(saved.size, saved.dtype), saved.shape, weight_order(saved.ndim))
+                weight = SparseParameter(memory) if kind == "sparse" else Parameter(memory)
                 weight.forward[...] = saved
                 weight.gradient_consumer = not frozen
                 return weight

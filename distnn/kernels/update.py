@@ -36,7 +36,7 @@ def shared(function: Rule) -> Rule:
 @shared
 def flush(x: Values) -> Values:
     """Zeroes subnormal numbers. A dead unit's momentum and weights would decay into them and slow every step."""
-    return x * np.float32(np.abs(x) >= SMALLEST_NORMAL)
+    return x * (np.abs(x) >= SMALLEST_NORMAL)
 
 
 @shared

@@ -9,7 +9,7 @@ from distnn.nn.constant import Constant
 from distnn.nn.containers import ModuleList, Sequential
 from distnn.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from distnn.nn.dropout import Dropout, Dropout2d
-from distnn.nn.embedding import Embedding
+from distnn.nn.embedding import Embedding, EmbeddingBag
 from distnn.nn.linear import Linear
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
@@ -40,6 +40,7 @@ __all__ = [
     "Dropout",
     "Dropout2d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "GroupNorm",
     "HuberLoss",

@@ -61,8 +61,12 @@ def put_weight_bias(weights: Sequence[Array], model: Module) -> None:
 
 
 def init_grad_weight_bias(weights: Sequence[Array], model: Module) -> Array:
-    """Give the model a zeroed flat gradient of its own, laid out as `weights` are, and return it."""
+    """Give the model a zeroed flat gradient of its own, laid out as `weights` are, and return it.
+
+    Sparse tables have no part in it.
+    """
     _check_fit(weights, model)
+    weights = [weight for weight, parameter in zip(weights, model.parameters()) if not parameter.sparse]
     flat = empty((sum(weight.size for weight in weights),))
     flat.fill(0)
     for parameter, gradient in zip(model.parameters(), _views_like(weights, flat)):

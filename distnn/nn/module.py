@@ -71,12 +71,13 @@ class Module:
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """Every parameter, frozen or not, in the flat buffer's order. A tied one is listed once."""
-        return _first_of_each(
+        """Every parameter, frozen or not, in the flat buffer's order. A tied one is listed once, sparse tables last."""
+        found = _first_of_each(
             (_join(path, name), parameter)
             for path, module in self.named_modules()
             for name, parameter in _find(Parameter, vars(module))
         )
+        return sorted(found, key=lambda named: named[1].sparse)
 
     def parameters(self) -> list[Parameter]:
         return [parameter for _, parameter in self.named_parameters()]

@@ -57,8 +57,9 @@ class Optimizer:
         segments: Sequence[tuple[str, int]],
         clip_grad_norm: float | None = None,
         clip_grad_value: float | None = None,
+        tables: int = 0,
     ) -> Updater:
-        """Fresh state for a flat buffer that holds these (name, size) parameters, in order."""
+        """Fresh state for a flat buffer of these (name, size) parameters, of which the last `tables` are sparse."""
         names = [name for name, _ in segments]
         for pattern in self.groups:
             if not any(_matches(name, pattern) for name in names):
@@ -71,7 +72,7 @@ class Optimizer:
             if patterns not in variants:
                 variants[patterns] = self._with({k: v for p in patterns for k, v in self.groups[p].items()})
             members.append(variants[patterns])
-        return Updater(self.lr, members, [size for _, size in segments], clip_grad_norm, clip_grad_value)
+        return Updater(self.lr, members, [size for _, size in segments], clip_grad_norm, clip_grad_value, tables)
 
     def _with(self, settings: Mapping[str, Any]) -> "Optimizer":
         known = sorted(set(vars(self)) - {"groups"})

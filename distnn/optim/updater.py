@@ -1,7 +1,7 @@
 """An optimizer at work on one flat buffer: its state, clipping, and the step."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, groupby
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -10,10 +10,13 @@ import numpy as np
 
 from distnn.kernels import update as rules
 from distnn.kernels.memory import Array
+from distnn.kernels.rows import Rows, put_rows, take_rows
 from distnn.optim.schedules import ReduceLROnPlateau, Schedule
 
 if TYPE_CHECKING:
     from distnn.optim.optimizer import Optimizer
+
+Buffers = tuple[Array, Array, Array, int, int]  # Weights, gradient and slots, and where to start and stop in them.
 
 
 class Span:
@@ -21,7 +24,7 @@ class Span:
 
     __slots__ = ("_buffers", "_limit", "_scale", "count")
 
-    def __init__(self, buffers: tuple[Array, Array, Array, int, int], scale: float, limit: float, count: int) -> None:
+    def __init__(self, buffers: Buffers, scale: float, limit: float, count: int) -> None:
         self._buffers, self._scale, self._limit, self.count = buffers, scale, limit, count
 
     def apply(self, rule: rules.Rule, *coefficients: float) -> None:
@@ -30,13 +33,17 @@ class Span:
         `w` and `g` are flat arrays, `g` being the batch's mean gradient after clipping. `state` has a row for each of
         the optimizer's slots, and the rule may assign to them.
         """
-        store, _ = rules.loops(rule)
+        store, _ = self._loops(rule)
         store(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32))
 
     def norm(self, rule: rules.Rule, *coefficients: float) -> float:
         """The Euclidean norm of what the rule returns. The weights are not set."""
-        _, sum_squares = rules.loops(rule)
+        _, sum_squares = self._loops(rule)
         return math.sqrt(sum_squares(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32)))
+
+    def _loops(self, rule: rules.Rule) -> tuple[Callable[..., None], Callable[..., float]]:
+        on_host = isinstance(self._buffers[0], np.ndarray)
+        return rules.loops(rule) if on_host else rules.reference_loops(rule)
 
 
 class Updater:
@@ -49,27 +56,30 @@ class Updater:
         sizes: Sequence[int],
         clip_grad_norm: float | None,
         clip_grad_value: float | None,
+        tables: int,
     ) -> None:
         for name, bound in (("clip_grad_norm", clip_grad_norm), ("clip_grad_value", clip_grad_value)):
             if bound is not None and not (isinstance(bound, Real) and bound > 0):
                 raise ValueError(f"{name} must be a number above 0, or None for no clipping, but got {bound!r}.")
         self._max_norm, self._limit = clip_grad_norm, clip_grad_value or math.inf
-        self._members = members
+        self._members, self._dense = members, len(members) - tables
         self._offsets = [0, *accumulate(sizes)]
         self._slot_names = max((member.slots for member in members), key=len, default=())
         self._slots = np.zeros((len(self._slot_names), self._offsets[-1]), np.float32)
         self._counts = np.zeros(len(members), np.int64)
+        self._lengths = self._offsets[-1], self._offsets[self._dense], len(members), tables
         self._rates = [lr]
         for member in members:
             if member.lr not in self._rates:
                 self._rates.append(member.lr)
+        self._rate_of = [self._rates.index(member.lr) for member in members]
         self._plateaus = {
             index: (rate, rate.initial_state())
             for index, rate in enumerate(self._rates)
             if isinstance(rate, ReduceLROnPlateau)
         }
         self._plan_key: tuple[bytes, bytes] | None = None
-        self._plan: list[tuple[int, int, int, int]] = []
+        self._plan: list[tuple[int, int, int]] = []
 
     @property
     def state(self) -> dict[str, Array]:
@@ -86,14 +96,15 @@ class Updater:
         step: int,
         total_steps: int,
         steps_per_epoch: int,
+        touched: Sequence[Rows] = (),
     ) -> float:
         """Updates `weights` in place from `gradient_sum / total_weight`, and returns the optimizer's rate.
 
         `step` counts from 0. Parameters that are not `used` keep their bits and their state, and so do all of them
-        when the batch has no weight.
+        when the batch has no weight. The gradients of sparse tables are in `touched`, and other rows are left alone.
         """
         used = np.asarray(used, bool)
-        if not (weights.shape == gradient_sum.shape == self._slots.shape[1:] and used.shape == self._counts.shape):
+        if (len(weights), len(gradient_sum), len(used), len(touched)) != self._lengths:
             raise ValueError(
                 f"The optimizer is bound to {self._offsets[-1]} weights in {len(self._counts)} parameters, but got "
                 f"weights {weights.shape}, gradients {gradient_sum.shape} and flags {used.shape}."
@@ -104,33 +115,45 @@ class Updater:
         if total_weight == 0:
             return rates[0]
         self._counts += used
-        plan = self._runs(used)
+        work = [((weights, gradient_sum, self._slots, start, stop), first) for start, stop, first in self._runs(used)]
+        tables = [(index, rows) for index, rows in enumerate(touched, self._dense) if used[index]]
+        packed = [(self._pack(weights, index, rows), index) for index, rows in tables]
         scale = 1 / total_weight
         if self._max_norm is not None:
-            spans = (Span((weights, gradient_sum, self._slots, a, b), scale, math.inf, 0) for a, b, _, _ in plan)
+            spans = (Span(buffers, scale, math.inf, 0) for buffers, _ in work + packed)
             norm = math.sqrt(math.fsum(span.norm(rules.gradient) ** 2 for span in spans))
             scale *= min(1.0, self._max_norm / (norm + 1e-6))
-        for start, stop, first, rate in plan:
-            span = Span((weights, gradient_sum, self._slots, start, stop), scale, self._limit, self._counts.item(first))
-            self._members[first].update(span, rates[rate])
+        for buffers, first in work + packed:
+            span = Span(buffers, scale, self._limit, self._counts.item(first))
+            self._members[first].update(span, rates[self._rate_of[first]])
+        for (index, rows), ((own_weights, _, own_slots, _, _), _) in zip(tables, packed):
+            put_rows(weights[None], self._offsets[index], rows.ids, rows.values.shape[1], own_weights[None])
+            put_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], own_slots)
         return rates[0]
 
     def end_epoch(self, record: Mapping[str, Any]) -> None:
         for schedule, state in self._plateaus.values():
             schedule.observe(record, state)
 
-    def _runs(self, used: Array) -> list[tuple[int, int, int, int]]:
-        """(start, stop, first parameter, index of its rate) for each run of used parameters that can step as one."""
+    def _pack(self, weights: Array, index: int, rows: Rows) -> Buffers:
+        """A table's touched rows side by side, where any rule can step them as one parameter."""
+        packed = np.empty((1 + len(self._slots), rows.values.size), np.float32)
+        take_rows(weights[None], self._offsets[index], rows.ids, rows.values.shape[1], packed[:1])
+        take_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], packed[1:])
+        return packed[0], rows.values.ravel(), packed[1:], 0, rows.values.size
+
+    def _runs(self, used: Array) -> list[tuple[int, int, int]]:
+        """(start, stop, first parameter) for each run of used dense parameters that can step as one."""
         key = used.tobytes(), (self._counts[1:] == self._counts[:-1]).tobytes()
         if key != self._plan_key:
             self._plan_key, self._plan = key, []
             alike = [
                 (bool(used[i]), id(member), self._counts.item(i), i if member.per_parameter else None)
-                for i, member in enumerate(self._members)
+                for i, member in enumerate(self._members[: self._dense])
             ]
             for _, run in groupby(range(len(alike)), alike.__getitem__):
                 indices = list(run)
                 first, stop = indices[0], self._offsets[indices[-1] + 1]
                 if used[first]:
-                    self._plan.append((self._offsets[first], stop, first, self._rates.index(self._members[first].lr)))
+                    self._plan.append((self._offsets[first], stop, first))
         return self._plan

@@ -14,6 +14,7 @@ from distnn.data.batch import MiniBatch, apply_transforms
 from distnn.data.shards import Shard
 from distnn.exchange import Sum, SumSpec, Total
 from distnn.kernels.memory import Array, empty
+from distnn.kernels.rows import Rows
 from distnn.nn.random import drawing_from
 from distnn.train.crew import Crew
 from distnn.train.evaluation import Scores, score_shards
@@ -54,8 +55,9 @@ class Supervisor(Protocol):
 
 
 def sum_spec(plan: Plan, blueprint: Blueprint, compression: str | None = None, timeout_s: float = 120) -> SumSpec:
-    sizes = [size for _, size in blueprint.segments]
-    return SumSpec(plan.replicas, sum(sizes), _USED + len(sizes), compression, timeout_s)
+    sizes, widths = [size for _, size in blueprint.segments], blueprint.widths
+    dense = sum(sizes[: len(sizes) - len(widths)])
+    return SumSpec(plan.replicas, dense, _USED + len(sizes), compression, timeout_s, widths)
 
 
 class StepLoop:
@@ -74,7 +76,7 @@ class StepLoop:
         self._last_record = start.records[-1] if start.records else None
         self._weights = empty(start.weights.shape)
         self._weights[:] = start.weights
-        self._updater = plan.recipe.updater(blueprint.segments)
+        self._updater = plan.recipe.updater(blueprint)
         for name, array in start.optimizer_state.items():
             self._updater.state[name][...] = array
         replicas: dict[int, Replica] = {}
@@ -83,6 +85,8 @@ class StepLoop:
             load_extras(replicas[index], [stacked[index] for stacked in start.extras])
         self.cache = Cache(replicas, self._weights, training, validation)
         self._tallies = {index: np.zeros(_USED + len(blueprint.segments)) for index in replicas}
+        self._untouched = [Rows.empty(0, width) for width in blueprint.widths]
+        self._touched = dict.fromkeys(replicas, self._untouched)
         self._batches: dict[int, Iterator[MiniBatch]] = {}
         self._stopwatch = Stopwatch(replicas)
 
@@ -114,7 +118,7 @@ class StepLoop:
                 self._crew.run(self._differentiate)
                 if 0 in self._tallies:  # One task's clock decides, and the sum tells the others.
                     tallies[0][_SNAPSHOT_WANTED] = self._timer.is_due()
-                total = self._sum.add(gradients, tallies)
+                total = self._sum.add(gradients, tallies, list(self._touched.values()))
             snapshot_wanted = self._update(total) or plan.is_checkpoint_step(position.step)
             if snapshot_wanted and position.step_in_epoch < plan.steps_per_epoch:
                 self._snapshot()
@@ -127,6 +131,7 @@ class StepLoop:
         if not rows:
             replica.gradient.fill(0)
             tally.fill(0)
+            self._touched[index] = self._untouched
             return
         if recipe.transform or recipe.augment:
             rng = np.random.default_rng((recipe.seed, self._position.step, index, _TRANSFORM_STREAM))
@@ -134,7 +139,7 @@ class StepLoop:
         fetched = perf_counter()
         with drawing_from(recipe.seed, self._position.step, index):
             tally[_LOSS], tally[_WEIGHT], tally[_USED:] = replica.differentiate(batch)
-        tally[_ROWS] = rows
+        tally[_ROWS], self._touched[index] = rows, replica.touched()
         self._stopwatch.add_replica(index, fetched - began, perf_counter() - fetched)
 
     def _skip(self) -> Total:
@@ -153,9 +158,8 @@ class StepLoop:
                 "Lower the learning rate, pass clip_grad_norm, or scale the features."
             )
         used = total.tally[_USED:] > 0
-        position.lr = self._updater.step(
-            self._weights, total.gradient, weight, used, position.step, plan.total_steps, plan.steps_per_epoch
-        )
+        progress = position.step, plan.total_steps, plan.steps_per_epoch
+        position.lr = self._updater.step(self._weights, total.gradient, weight, used, *progress, total.touched)
         position.step += 1
         position.step_in_epoch += 1
         position.loss_sum += loss

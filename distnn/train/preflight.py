@@ -66,7 +66,7 @@ def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Cal
     if not any(parameter.gradient_consumer for parameter in blueprint.skeleton.parameters()):
         raise ValueError("The model has nothing to train: it has no parameters, or all of them are frozen.")
     names = record_names(recipe, validated)
-    recipe.updater(blueprint.segments).end_epoch(dict.fromkeys(names, 0.0))
+    recipe.updater(blueprint).end_epoch(dict.fromkeys(names, 0.0))
     for callback in callbacks:
         if isinstance(callback, EarlyStopping) and callback.monitor not in names:
             raise ValueError(

@@ -10,6 +10,7 @@ from distnn.nn.loss import Loss
 from distnn.optim.optimizer import Optimizer
 from distnn.optim.updater import Updater
 from distnn.train.metrics import Metric
+from distnn.train.replica import Blueprint
 
 MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh another core.
 
@@ -26,8 +27,8 @@ class Recipe:
     clip_grad_norm: float | None
     clip_grad_value: float | None
 
-    def updater(self, segments: list[tuple[str, int]]) -> Updater:
-        return self.optimizer.bind(segments, self.clip_grad_norm, self.clip_grad_value)
+    def updater(self, blueprint: Blueprint) -> Updater:
+        return self.optimizer.bind(blueprint.segments, self.clip_grad_norm, self.clip_grad_value, len(blueprint.widths))
 
     def default_replicas(self, cores: int) -> int:
         return max(1, min(cores, self.batch_size // MIN_ROWS_PER_REPLICA))

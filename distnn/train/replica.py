@@ -11,10 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from distnn.autodiff.backward import write_gradients
+from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import no_gradient
 from distnn.data.batch import MiniBatch
 from distnn.data.shards import Shard
 from distnn.kernels.memory import Array
+from distnn.kernels.rows import Rows
 from distnn.nn.flat import (
     compact,
     get_and_clear_consts,
@@ -40,6 +42,9 @@ class Replica(Protocol):
     def differentiate(self, batch: MiniBatch) -> tuple[float, float, Sequence[bool]]:
         """Overwrites `gradient` with that of the summed loss. Gives that sum, its weight and the parameters used."""
 
+    def touched(self) -> list[Rows]:
+        """The latest gradient of each sparse table."""
+
     def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
         """The first output in evaluation mode, the summed loss and its weight."""
 
@@ -56,6 +61,7 @@ class ModuleReplica:
         put_consts(self.model, consts)
         self.gradient = init_grad_weight_bias(weights, self.model)
         self._parameters = self.model.parameters()
+        self._tables = [parameter for parameter in self._parameters if isinstance(parameter, SparseParameter)]
         self._loss = loss
 
     def extra_parameters(self) -> list[Array]:
@@ -66,6 +72,9 @@ class ModuleReplica:
             self.model.train()
         total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
         return total.forward.item(), weight, write_gradients(total, self._parameters, weight)
+
+    def touched(self) -> list[Rows]:
+        return [table.touched for table in self._tables]
 
     def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
         with no_gradient():
@@ -114,6 +123,11 @@ class Blueprint:
     def segments(self) -> list[tuple[str, int]]:
         """Each parameter's name and size, in the flat weights' order."""
         return [(name, math.prod(parameter.shape)) for name, parameter in self.skeleton.named_parameters()]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the sparse tables, which are the last segments."""
+        return tuple(parameter.shape[1] for parameter in self.skeleton.parameters() if parameter.sparse)
 
     def make_replica(self, weights: Array, loss: Loss) -> ModuleReplica:
         return ModuleReplica(self.skeleton, self.consts, weights, loss)

@@ -117,6 +117,8 @@ CASES = [
     # Their random masks are checked below.
     same("Dropout", ROWS, 0.0),
     same("Dropout2d", IMAGES, 1.0),
+    same("EmbeddingBag", IDS, 5, 3, padding_idx=1),
+    same("EmbeddingBag", IDS, 5, 3, mode="max"),
     ("Constant", shifted, (4, 3)),
     ("ModuleList", listed, ROWS),
     ("Sequential", stacked, IMAGES),

@@ -15,6 +15,7 @@ from distnn.nn.random import manual_seed
 from distnn.spark import SparkTrainer, cluster
 from tests.spark.fits import assert_idle, cached_rdds, frame, on_spark, wait_for_slots
 from tests.train.helpers import Epochs, Fault, assert_same_run, bits, complain, network, overflow, rows, trained
+from tests.train.test_sparse import clicks, small_ncf
 
 TRAINING, HELD_OUT = rows(), rows(21, seed=1)
 
@@ -245,3 +246,15 @@ def test_one_slot_gives_trainers_bits(start_spark):
     trainer = on_spark(replicas=4)
     trainer.fit(frame(start_spark("local[1]"), TRAINING), 2, HELD_OUT)
     assert_same_run(trainer, trained(TRAINING, 2, HELD_OUT, replicas=4))
+
+
+@pytest.mark.parametrize("exchange", ["driver", "peer"])
+def test_sparse_tables_give_trainers_bits(spark, exchange):
+    (users, items), y = arrays = clicks(33)
+    df = spark.createDataFrame(
+        zip(users.tolist(), items.tolist(), y.tolist()), "user int, items array<long>, label int"
+    )
+    options = {"replicas": 3, "augment": [], "clip_grad_norm": 0.01}
+    trainer = on_spark(model=small_ncf(), exchange=exchange, **options)
+    trainer.fit(df, 2, features_col=["user", "items"])
+    assert_same_run(trainer, trained(arrays, 2, model=small_ncf(), **options))

@@ -69,7 +69,7 @@ def measure(metric, output, labels, loss=None):
 
 def test_every_metric_has_a_case():
     covered = {type(resolve_metrics(case[0])[0]).__name__ for case in CASES.values()}
-    assert covered == set(metrics.__all__) - {"Metric"}
+    assert covered == set(metrics.__all__) - {"Metric", "HitRatio", "NDCG"}  # Those rank lists, and are tested below.
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -131,3 +131,17 @@ def test_a_users_own_metric():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("k", [1, 3, 20])
+@pytest.mark.parametrize("graded", [False, True])
+def test_ranking_metrics_equal_scikit_learns(k, graded):
+    rng = np.random.default_rng(k)
+    scores, weights = rng.integers(5, size=(50, 8)).astype(np.float32), rng.random(50)  # With many ties.
+    labels = rng.choice([0, 0, 0, 0, 0, 0, 1, 3], (50, 8)) if graded else rng.integers(8, size=50)
+    relevance = labels if graded else np.eye(8)[labels]
+    hit_ratio, ndcg = resolve_metrics([f"hit_ratio_at_{k}", f"ndcg_at_{k}"])
+    hits = [any(gain for _, gain in sorted(zip(-row, gains > 0))[:k]) for row, gains in zip(scores, relevance)]
+    assert hit_ratio.value(hit_ratio.observe(scores, labels, weights)) == pytest.approx(np.average(hits, None, weights))
+    expected = sk.ndcg_score(relevance, scores, k=k, sample_weight=weights)
+    assert ndcg.value(ndcg.observe(scores, labels, weights)) == pytest.approx(expected)

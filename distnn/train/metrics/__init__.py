@@ -5,9 +5,22 @@ from collections.abc import Iterable
 
 from distnn.train.metrics.classes import AUC, F1, Accuracy, AveragePrecision, TopKAccuracy
 from distnn.train.metrics.metric import Metric
+from distnn.train.metrics.ranking import NDCG, HitRatio
 from distnn.train.metrics.values import MAE, R2, RMSE
 
-__all__ = ["AUC", "F1", "MAE", "R2", "RMSE", "Accuracy", "AveragePrecision", "Metric", "TopKAccuracy"]
+__all__ = [
+    "AUC",
+    "F1",
+    "MAE",
+    "NDCG",
+    "R2",
+    "RMSE",
+    "Accuracy",
+    "AveragePrecision",
+    "HitRatio",
+    "Metric",
+    "TopKAccuracy",
+]
 
 _FOR_CLASSES = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1)}
 _FOR_VALUES = {kind.name: kind for kind in (MAE, RMSE, R2)}
@@ -36,4 +49,7 @@ def _named(name: object, ignore_index: int) -> Metric:
         return _FOR_VALUES[name]()
     if top := re.fullmatch(r"top_?(\d+)(_accuracy)?", name):
         return TopKAccuracy(int(top[1]), ignore_index=ignore_index, name=name)
-    raise ValueError(f"Unknown metric {name!r}. The names are {[*_FOR_CLASSES, 'top_5_accuracy', *_FOR_VALUES]}.")
+    if top := re.fullmatch(r"(hit_ratio|ndcg)(?:_at_(\d+))?", name):
+        return (NDCG if top[1] == "ndcg" else HitRatio)(int(top[2] or 10), name=name)
+    known = [*_FOR_CLASSES, "top_5_accuracy", *_FOR_VALUES, "hit_ratio_at_10", "ndcg_at_10"]
+    raise ValueError(f"Unknown metric {name!r}. The names are {known}.")
