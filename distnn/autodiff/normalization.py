@@ -1,15 +1,19 @@
 """Normalisation within each row, which needs no running statistics."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from distnn.autodiff.arithmetic import Operand, compute, times
+from distnn.autodiff.composed import jacobians_of, optional_field
 from distnn.autodiff.elementwise import floats_of
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
+from distnn.autodiff.fused import fused_field
 from distnn.autodiff.shaping import reshape, unflatten
 from distnn.autodiff.tracing import traced
-from distnn.kernels.memory import Array
+from distnn.kernels.layer_norm import MAX_FEATURES, normalize_rows
+from distnn.kernels.memory import FLOAT, Array
 
 
 @traced
@@ -24,9 +28,26 @@ def layer_norm(
     x, shape = as_field(x), tuple(normalized_shape)
     if x.shape[-len(shape) :] != shape:
         raise ShapeError(f"Expected an input whose shape ends in {shape}, but got {x.shape}.")
-    y = _standardize(x, x.ndim - len(shape), eps)
-    y = y if weight is None else y * weight
-    return y if bias is None else y + bias
+    inputs = {"input": x, "weight": optional_field(weight), "bias": optional_field(bias)}
+    fields = [field for field in inputs.values() if field is not None]
+
+    def composed(x: DifferentiableField, weight: Operand | None, bias: Operand | None) -> DifferentiableField:
+        y = _standardize(x, x.ndim - len(shape), eps)
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
+    size = math.prod(shape)
+    is_plain = all(field.dtype == FLOAT for field in fields) and all(field.shape == shape for field in fields[1:])
+    if not (is_plain and x.forward.size and size <= MAX_FEATURES):
+        return composed(x, weight, bias)
+    gains = np.ones(size, FLOAT) if weight is None else as_field(weight).forward.ravel()
+    shifts = np.zeros(size, FLOAT) if bias is None else as_field(bias).forward.ravel()
+    y, backward = normalize_rows(x.forward.reshape(-1, size), gains, shifts, eps)
+
+    def adjoints(gradient: Array) -> list[Array]:
+        return list(map(np.reshape, backward(gradient.reshape(-1, size)), (x.shape, shape, shape)))
+
+    return fused_field(y.reshape(x.shape), inputs, jacobians_of(composed, inputs), adjoints, relu=False)
 
 
 @traced

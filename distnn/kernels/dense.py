@@ -22,7 +22,7 @@ class _Thread(threading.local):
         (self.room,) = Scratch().for_input(tiles.ROOM)
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def dense(x: Array | SparseRows, weight: Array, bias: Array | None = None, relu: bool = False) -> Array:
@@ -30,20 +30,20 @@ def dense(x: Array | SparseRows, weight: Array, bias: Array | None = None, relu:
     if isinstance(x, SparseRows):
         y = sparse_linear(x, weight) + (0 if bias is None else bias)
         return np.maximum(y, 0) if relu else y
-    return _multiply(weight, x.T, bias, relu).T
+    return multiply(weight, x.T, bias, relu).T
 
 
 def dense_input_gradient(gradient: Array, weight: Array) -> Array:
-    return _multiply(weight.T, gradient.T).T
+    return multiply(weight.T, gradient.T).T
 
 
 def dense_weight_gradient(x: Array | SparseRows, gradient: Array, out: Array | None = None) -> Array:
     if isinstance(x, SparseRows):
         return sparse_linear_weight_gradient(x, gradient, empty((gradient.shape[1], x.width)) if out is None else out)
-    return _multiply(gradient.T, x, out=out)
+    return multiply(gradient.T, x, out=out)
 
 
-def _multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False, out: Array | None = None) -> Array:
+def multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False, out: Array | None = None) -> Array:
     """`a @ b + bias[:, None]`, in C order."""
     if a.dtype == np.float64 or b.dtype == np.float64 or not a.size or not b.size:
         c = a @ b if bias is None else a @ b + bias[:, None]
@@ -52,7 +52,7 @@ def _multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False,
     c = out if out is not None and out.flags.c_contiguous else empty((rows, columns))
     operands = memory_of(a, _COLUMNS if is_transposed else _ROWS), memory_of(b, _ROWS), c.ravel()
     bias = None if bias is None else np.ascontiguousarray(bias, FLOAT)
-    _product(rows, depth, columns, is_transposed)(*operands, _thread.room, bias, relu)
+    _product(rows, depth, columns, is_transposed)(*operands, thread.room, bias, relu)
     return c
 
 

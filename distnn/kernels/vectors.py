@@ -46,6 +46,7 @@ def _define_operator(function: Callable[..., Any], instruction: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
 
 
 def emit_load(builder: Any, address: Any) -> Any:
@@ -198,6 +199,45 @@ def fma(_: Any, left: Any, right: Any, addend: Any) -> Any:
 @intrinsic
 def at_least(_: Any, value: Any, floor: Any) -> Any:
     return vector(vector, vector), lambda _, builder, __, args: emit_at_least(builder, *args)
+
+
+@intrinsic
+def magnitude(_: Any, value: Any) -> Any:
+    return vector(vector), lambda _, builder, __, args: _call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, *args)
+
+
+@intrinsic
+def square_root(_: Any, value: Any) -> Any:
+    return vector(vector), lambda _, builder, __, args: _call(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, *args)
+
+
+@intrinsic
+def low_bits_as_exponent(_: Any, value: Any) -> Any:
+    """The float whose sign and exponent are the nine lowest bits of `value`."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(args[0], _INTS), _INTS([23] * LANES)), VECTOR)
+
+    return vector(vector), emit
+
+
+@intrinsic
+def uniform(_: Any, key: Any, index: Any) -> Any:
+    """Numbers `index` and up of the random stream with this 64-bit key. They are whole, and below 2**24."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        low, high, first = (
+            _splat(builder, builder.trunc(part, _INT))
+            for part in (args[0], builder.lshr(args[0], args[0].type(32)), args[1])
+        )
+        bits = builder.add(first, _INTS(list(range(LANES))))
+        # The key comes in after the first round, or one key's stream would be another's, shifted.
+        for salt, factor in zip((_INTS(None), low, high, _INTS(None)), (0x2C1B3C6D, 0x297A2D39) * 2):
+            bits = builder.mul(builder.add(bits, salt), _INTS([factor] * LANES))
+            bits = builder.xor(bits, builder.lshr(bits, _INTS([15] * LANES)))
+        return builder.sitofp(builder.lshr(bits, _INTS([8] * LANES)), VECTOR)
+
+    return vector(types.int64, types.int64), emit
 
 
 def _chooser(comparison: str) -> Any:

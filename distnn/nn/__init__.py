@@ -3,6 +3,7 @@
 from distnn.nn import functional
 from distnn.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from distnn.nn.adaptive import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d
+from distnn.nn.attention import MultiheadAttention
 from distnn.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
 from distnn.nn.constant import Constant
@@ -15,14 +16,18 @@ from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.nn.normalization import GroupNorm, LayerNorm
 from distnn.nn.pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from distnn.nn.recurrent import GRU, LSTM
 from distnn.nn.regularizers import Regularizer
 from distnn.nn.shaping import Flatten, Identity, Unflatten
 from distnn.nn.spatial import SpatialConvolution, SpatialShareConvolution, share_convolution
+from distnn.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",
@@ -57,6 +62,7 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PoissonNLLLoss",
     "ReLU",
@@ -69,6 +75,8 @@ __all__ = [
     "SpatialConvolution",
     "SpatialShareConvolution",
     "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "functional",
     "share_convolution",

@@ -10,6 +10,7 @@ from distnn.autodiff.activations import log_softmax
 from distnn.autodiff.arithmetic import where
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.indexing import gather
+from distnn.kernels.layout import memory_of
 from distnn.kernels.memory import FLOAT, Array, empty
 from distnn.kernels.softmax import softmax_cross_entropy
 from distnn.nn.loss import Loss, only_output, row_weights
@@ -109,7 +110,7 @@ class CrossEntropyLoss(NLLLoss):
             rows = np.ascontiguousarray(logits)
             gradient = gradient_rows = empty(rows.shape)
         else:
-            rows = np.ascontiguousarray(np.moveaxis(logits, 1, -1)).reshape(-1, classes)
+            rows = memory_of(logits, (0, *range(2, logits.ndim), 1)).reshape(-1, classes)
             gradient_rows = empty(rows.shape)
             gradient = np.moveaxis(gradient_rows.reshape(*values.shape, classes), -1, 1)
         class_weights = _UNWEIGHTED if self.weight is None else self.weight
@@ -155,7 +156,10 @@ def class_labels(labels: Array, output_shape: tuple[int, ...]) -> Array:
     if labels.shape == shape:
         return labels
     if labels.shape not in ((shape[0], 1, *shape[1:]), (shape[0], np.prod(shape[1:]))):
-        raise ShapeError(f"An output of shape {output_shape} needs labels of shape {shape}, but got {labels.shape}.")
+        hint = " Classes go on axis 1: return output.transpose(1, 2)." if labels.shape == output_shape[:-1] else ""
+        raise ShapeError(
+            f"An output of shape {output_shape} needs labels of shape {shape}, but got {labels.shape}.{hint}"
+        )
     return labels.reshape(shape)
 
 

@@ -4,17 +4,24 @@ import numpy as np
 
 from distnn.autodiff.arithmetic import Operand, multiply
 from distnn.autodiff.elementwise import floats_of
-from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
-from distnn.kernels.memory import Array, empty, empty_like
+from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
+from distnn.kernels.dropout import drop
+from distnn.kernels.memory import FLOAT, Array, axis_order
 from distnn.nn.module import Module
 from distnn.nn.random import generator
 
 
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> DifferentiableField:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
-    if _checked(p) == 0 or not training:
+    if checked_probability(p) == 0 or not training:
         return as_field(x)
-    return multiply(as_field(x), _draw_mask(empty_like(floats_of(x)), p))
+    a, key = floats_of(x), int(generator().integers(2**63))
+    order = axis_order(a)
+
+    def chain(change: Array) -> Array:
+        return drop(change, order, p, key)
+
+    return DifferentiableField(chain(a), input=GradientPort(as_field(x), chain, chain))
 
 
 def dropout2d(x: Operand, p: float = 0.5, training: bool = True) -> DifferentiableField:
@@ -22,9 +29,9 @@ def dropout2d(x: Operand, p: float = 0.5, training: bool = True) -> Differentiab
     x = as_field(x)
     if x.ndim < 3:
         raise ShapeError(f"Expected an input of shape (N, C, H, W), but got {x.shape}. For rows, use Dropout.")
-    if _checked(p) == 0 or not training:
+    if checked_probability(p) == 0 or not training:
         return x
-    return multiply(x, _draw_mask(empty(x.shape[:2] + (1,) * (x.ndim - 2)), p))
+    return multiply(x, dropout(np.ones(x.shape[:2] + (1,) * (x.ndim - 2), FLOAT), p).forward)
 
 
 class Dropout(Module):
@@ -32,7 +39,7 @@ class Dropout(Module):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        self.p = _checked(p)
+        self.p = checked_probability(p)
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return dropout(x, self.p, self.training)
@@ -45,15 +52,7 @@ class Dropout2d(Dropout):
         return dropout2d(x, self.p, self.training)
 
 
-def _checked(p: float) -> float:
+def checked_probability(p: float) -> float:
     if not 0 <= p <= 1:
         raise ValueError(f"Dropout's p is a probability, from 0 to 1, but got {p}.")
     return float(p)
-
-
-def _draw_mask(mask: Array, p: float) -> Array:
-    """Fills `mask` in its memory order. Raw bits take a fraction of the time of random floats."""
-    bits = generator().bit_generator.random_raw((mask.size + 1) // 2).view(np.uint32)[: mask.size]
-    keep = bits >= np.uint32(min(p * 2**32, 2**32 - 1))
-    np.multiply(keep, mask.dtype.type(1 / (1 - p) if p < 1 else 0), out=mask.ravel("K"))
-    return mask

@@ -12,6 +12,7 @@ from distnn.autodiff.embedding import embedding
 from distnn.autodiff.field import DifferentiableField
 from distnn.autodiff.normalization import group_norm, layer_norm
 from distnn.autodiff.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from distnn.nn.attention import scaled_dot_product_attention
 from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
 from distnn.nn.dropout import dropout, dropout2d
 from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
@@ -48,6 +49,7 @@ __all__ = [
     "nll_loss",
     "poisson_nll_loss",
     "relu",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",

@@ -66,6 +66,37 @@ def stacked(lib):
     )
 
 
+def sequence(name, *args, **options):
+    """A case for a layer that takes or returns several fields. tests/nn/test_sequences.py has their options."""
+
+    def make(lib):
+        return (FirstOutput if lib is nn else TorchFirstOutput)(getattr(lib, name)(*args, batch_first=True, **options))
+
+    return name, make, SIGNALS
+
+
+class _FirstOutput:
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return (self.layer(x, x, x) if hasattr(self.layer, "num_heads") else self.layer(x))[0]
+
+
+class FirstOutput(_FirstOutput, nn.Module):
+    pass
+
+
+class TorchFirstOutput(_FirstOutput, torch.nn.Module):
+    pass
+
+
+def encoder(lib):
+    layer = lib.TransformerEncoderLayer(6, 2, 8, 0.0, "gelu", batch_first=True, norm_first=True)
+    return lib.TransformerEncoder(layer, 2, lib.LayerNorm(6), enable_nested_tensor=False)
+
+
 # (layer, function from distnn.nn or torch.nn to a module, the input or its shape)
 CASES = [
     *[same(name, IMAGES) for name in ("ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Softplus", "Tanh", "Sigmoid")],
@@ -114,6 +145,11 @@ CASES = [
     same("LayerNorm", ROWS, [5], elementwise_affine=False),
     same("GroupNorm", IMAGES, 2, 4),
     same("GroupNorm", ROWS, 1, 5, 0.01, affine=False),
+    sequence("LSTM", 11, 5, 2, bidirectional=True),
+    sequence("GRU", 11, 5, 2, bias=False),
+    sequence("MultiheadAttention", 11, 1),
+    same("TransformerEncoderLayer", (3, 4, 6), 6, 3, 8, 0.0, batch_first=True),
+    ("TransformerEncoder", encoder, (3, 4, 6)),
     # Their random masks are checked below.
     same("Dropout", ROWS, 0.0),
     same("Dropout2d", IMAGES, 1.0),

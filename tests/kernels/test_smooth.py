@@ -1,0 +1,91 @@
+"""The vector activations, softmax, layer norm and dropout, at sizes and values that the layers' tests do not reach."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from distnn.kernels import smooth
+from distnn.kernels.dropout import drop
+from distnn.kernels.layer_norm import normalize_rows
+from distnn.kernels.softmax import probabilities, through_softmax
+
+MAGNITUDES = np.r_[np.geomspace(1e-30, 1e6, 5000), np.linspace(0, 20, 5001)]
+VALUES = np.float32(np.r_[MAGNITUDES, -MAGNITUDES])
+FUNCTIONS = {
+    smooth.SIGMOID: (torch.sigmoid, 1e-37),
+    smooth.TANH: (torch.tanh, 0),
+    smooth.SILU: (torch.nn.functional.silu, 1e-35),
+    smooth.GELU: (torch.nn.functional.gelu, 5e-7),
+    smooth.GELU_BY_TANH: (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e-7),
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def exact(array):
+    return torch.tensor(array, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_activations_are_accurate_everywhere(function):
+    (oracle, floor), x = FUNCTIONS[function], exact(VALUES)
+    oracle(x).sum().backward()
+    np.testing.assert_allclose(smooth.apply(function, VALUES), oracle(x).detach(), rtol=5e-7, atol=floor)
+    np.testing.assert_allclose(smooth.times_slope(function, VALUES, np.ones_like(VALUES)), x.grad, atol=3e-6)
+    assert np.isnan(smooth.apply(function, np.float32([np.nan])))
+
+
+def test_gates_saturate():
+    ends = np.float32([-np.inf, -3e38, 3e38, np.inf])
+    assert smooth.apply(smooth.SIGMOID, ends).tolist() == [0, 0, 1, 1]
+    assert smooth.apply(smooth.TANH, ends).tolist() == [-1, -1, 1, 1]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 70, 301), 1), ((3, 70, 301), 2), ((5, 9, 3), 1), ((50_000,), 0)])
+def test_softmax(shape, axis):
+    x, change = exact(5 * normal(*shape)), normal(*shape)[::-1]
+    x.softmax(axis).backward(exact(change.copy()))
+    y = probabilities(5 * normal(*shape), axis)
+    np.testing.assert_allclose(y, x.softmax(axis).detach(), rtol=1e-5)
+    np.testing.assert_allclose(through_softmax(y, change, axis), x.grad, atol=1e-5)
+
+
+def test_softmax_of_what_is_not_finite():
+    x = np.float32([[-np.inf, 0], [-np.inf, -np.inf], [np.nan, 0], [0, np.nan], [np.inf, 0], [-3e38, 3e38]])
+    np.testing.assert_array_equal(probabilities(x, 1), torch.tensor(x).softmax(1))
+
+
+@pytest.mark.parametrize(("rows", "features"), [(601, 7), (3, 4096)])
+def test_layer_norm(rows, features):
+    arrays, change = (normal(rows, features) + 10, *normal(2, features)), normal(features, rows).T
+    x, *affine = tensors = list(map(exact, arrays))
+    expected = torch.nn.functional.layer_norm(x, [features], *affine)
+    expected.backward(exact(change))
+    y, backward = normalize_rows(*arrays, 1e-5)
+    for actual, wanted in zip((y, *backward(change)), (expected.detach(), *(tensor.grad for tensor in tensors))):
+        np.testing.assert_allclose(actual, wanted, atol=2e-5 * wanted.abs().max().item())
+
+
+def test_dropout_masks_are_independent_across_positions_and_keys():
+    size = 2**18
+    masks = [drop(np.ones(size, np.float32), (0,), 0.5, key) - 1 for key in (0, 1, 2**32, 2**62 + 12345)]
+    for first in masks:
+        for second in masks:
+            correlations = np.fft.irfft(np.fft.rfft(first) * np.fft.rfft(second).conj()) / np.sqrt(size)
+            assert np.abs(correlations[first is second :]).max() < 6  # Standard deviations, at every lag.
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
+def test_narrower_vectors(cpu, features):
+    tests = [__file__, "tests/nn/test_sequences.py", "-k", "not narrower and not mistakes", "-q", "-x"]
+    environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, check=True, timeout=550)
