@@ -36,6 +36,7 @@ IMAGES = (2, 4, 5, 7)
 
 # (op, function of a library and the inputs, the inputs' shapes...). It is run with our ops and with PyTorch's.
 CASES = [
+    ("scaled_dot_product_attention", lambda m, *qkv: m.scaled_dot_product_attention(*qkv), IMAGES, IMAGES, IMAGES),
     ("add", lambda m, a, b: a + b, (2, 3), (2, 3)),
     ("add", lambda m, a, b: 1 + m.add(a, b) + a, (2, 1, 3), (4, 1)),
     ("subtract", lambda m, a, b: 2 - m.subtract(a, b), (3,), (2, 3)),
@@ -125,6 +126,8 @@ OURS_ONLY = [
     ("conv2d", lambda m, x, w, b: m.conv2d(x, w, b, relu=True), IMAGES, (3, 4, 3, 3), (3,)),
     ("batch_norm", lambda m, x, w, b: m.batch_norm(x, np.ones(4), np.full(4, 2.0), w, b), IMAGES, (4,), (4,)),
     ("batch_norm", lambda m, x, r, w: m.batch_norm(x, None, None, w, residual=r, relu=True), IMAGES, IMAGES, (4,)),
+    ("attention_weights", lambda m, q, k, b: m.attention_weights(q, k, b, True, 0.5), IMAGES, IMAGES, (2, 1, 1, 5)),
+    ("weighted_values", lambda m, w, v: m.weighted_values(w, v), IMAGES, (2, 4, 7, 3)),
     ("dropout", lambda m, x: m.dropout(x, 0.4), IMAGES),
     ("dropout2d", lambda m, x: m.dropout2d(x, 0.4), IMAGES),
 ]
