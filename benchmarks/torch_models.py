@@ -77,6 +77,34 @@ def resnet(depths: Sequence[int], for_cifar: bool = False, bottleneck: bool = Fa
     return model
 
 
+class CharLSTM(nn.Module):
+    """Like the Transformer below it gives (rows * positions, classes), which PyTorch's loss is fastest on."""
+
+    def __init__(self, characters: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(characters, 128)
+        self.lstm = nn.LSTM(128, 256, num_layers=2, batch_first=True)
+        self.head = nn.Linear(256, characters)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(self.embedding(ids))[0]).flatten(0, 1)
+
+
+class CharTransformer(nn.Module):
+    def __init__(self, characters: int, context: int = 64) -> None:
+        super().__init__()
+        self.embedding, self.position = nn.Embedding(characters, 128), nn.Embedding(context, 128)
+        layer = nn.TransformerEncoderLayer(128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(128), enable_nested_tensor=False)
+        self.head = nn.Linear(128, characters)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(context)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(ids) + self.position.weight
+        return self.head(self.encoder(x, self.mask, is_causal=True)).flatten(0, 1)
+
+
+TORCH_TEXT_MODELS: dict[str, Callable[[int], nn.Module]] = {"lstm": CharLSTM, "transformer": CharTransformer}
 TORCH_MODELS: dict[str, Callable[[], nn.Module]] = {
     "mlp": lambda: nn.Sequential(*head([784, 256, 128, 10])),
     "lenet5": lenet5,

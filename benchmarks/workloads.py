@@ -41,6 +41,10 @@ def random_batches(batch_size: int, input_shape: tuple[int, ...]) -> list[tuple[
     return [(rng.random((batch_size, *input_shape), np.float32), rng.integers(0, 10, batch_size)) for _ in range(2)]
 
 
+def random_text(batch_size: int, positions: int, characters: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    return list(map(tuple, np.random.default_rng(0).integers(0, characters, (2, 2, batch_size, positions))))
+
+
 def our_step(model: nn.Module, batches: list[tuple[np.ndarray, np.ndarray]]) -> Step:
     """The replica and the update that a fit runs."""
     blueprint, weights = Blueprint.of(model)
@@ -68,7 +72,7 @@ def torch_step(model: Any, batches: list[tuple[np.ndarray, np.ndarray]], mode: s
     optimizer = torch.optim.SGD(model.parameters(), _LEARNING_RATE, _MOMENTUM, fused=True)
 
     def loss(x: Any, y: Any) -> Any:
-        return torch.nn.functional.cross_entropy(model(x), y)
+        return torch.nn.functional.cross_entropy(model(x), y.flatten())
 
     if mode == "compile":
         torch.compiler.reset()
