@@ -179,6 +179,7 @@ class Parameter(DifferentiableField):
 
     gradient_consumer = True
     sparse = False
+    order: tuple[int, ...] | None = None  # Of its axes in memory, where that is not our kernels' own.
     grad: Array | None = None
     # A training step overwrites `grad` rather than zeroing it and adding; see `write_gradients`.
     _overwrite = False

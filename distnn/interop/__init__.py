@@ -1,5 +1,6 @@
 """Models on their way in and out: files, and the requests of a server."""
 
 from distnn.interop.model_file import load, save
+from distnn.interop.torch_module import TorchModule
 
-__all__ = ["load", "save"]
+__all__ = ["TorchModule", "load", "save"]

@@ -14,6 +14,7 @@ import numpy as np
 from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.names import class_name, stock_functions
+from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Scratch
 from distnn.nn.module import Module
 from distnn.nn.regularizers import Regularizer
@@ -96,6 +97,11 @@ class _Describer:
             return {"kind": "constant", "name": self._store(value.forward, path)}
         if kind is Scratch:
             return {"kind": "scratch"}
+        if isinstance(value, TorchModule):
+            raise TypeError(
+                "A model file cannot describe the network inside a TorchModule. Save that alone, with "
+                "distnn.save(torch_module, path), and open it with distnn.load(path, module=your_module)."
+            )
         if isinstance(value, Module):
             attributes = {
                 name: self.value(attribute, f"{path}.{name}" if path else name, depth)

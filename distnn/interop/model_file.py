@@ -11,6 +11,7 @@ import xxhash
 from distnn import storage
 from distnn.interop.describing import describe
 from distnn.interop.rebuilding import rebuild
+from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
 
 VERSION = 1
@@ -18,13 +19,14 @@ MAX_HEADER_BYTES = 32 << 20
 
 _DESCRIPTION = "distnn.model"
 _CHECKSUM = "distnn.checksum"
+_WEIGHTS_ALONE: Any = "torch"  # In place of the objects.
 
 
 def save(model: Module, path: storage.Location) -> None:
     """Writes the network and its weights to a path or URI, atomically. Gradients and optimizer state are left out."""
     if not isinstance(model, Module):
         raise TypeError(f"save takes a Module and then a path, but its first argument is a {type(model).__name__}.")
-    objects, arrays = describe(model)
+    objects, arrays = (_WEIGHTS_ALONE, model.state_dict()) if isinstance(model, TorchModule) else describe(model)
     content = pack(json.dumps({"version": VERSION, "objects": objects}, separators=(",", ":")), arrays)
     if (header_bytes := int.from_bytes(content[:8], "little")) > MAX_HEADER_BYTES:
         raise ValueError(
@@ -35,16 +37,24 @@ def save(model: Module, path: storage.Location) -> None:
         file.write(content)
 
 
-def load(path: storage.Location) -> Module:
+def load(path: storage.Location, *, module: Any = None) -> Module:
     """The model that `save` wrote, in the mode that it was in.
 
     Your own `Module` classes must be imported or defined first: loading imports nothing and unpickles nothing.
+    A `TorchModule`'s file holds only weights, which go into the `torch.nn.Module` that you give as `module`.
     """
     with storage.open_file(path) as file:
         try:
-            return rebuild(*_unpack(file))
+            objects, arrays = _unpack(file)
+            if module is None:
+                if objects == _WEIGHTS_ALONE:
+                    raise ValueError("it holds a TorchModule's weights. Build the network, and pass it as module=")
+                return rebuild(objects, arrays)
         except ValueError as error:
             raise ValueError(f"Cannot load '{storage.without_credentials(path)}', as {error}.") from error
+    model = module if isinstance(module, TorchModule) else TorchModule(module)
+    model.load_state_dict(arrays)
+    return model
 
 
 def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:

@@ -27,12 +27,14 @@ def weight_order(ndim: int) -> tuple[int, ...]:
 
 def split_flat(flat: Array, model: Module) -> list[Array]:
     """Views of `flat`, one for each of the model's parameters. The model may be a skeleton."""
-    shapes = [parameter.shape for parameter in model.parameters()]
-    offsets = list(accumulate(map(math.prod, shapes), initial=0))
+    parameters = model.parameters()
+    offsets = list(accumulate((math.prod(parameter.shape) for parameter in parameters), initial=0))
     if flat.shape != (offsets[-1],):
         raise ValueError(f"The model has {offsets[-1]:,} weights, but the flat array has shape {flat.shape}.")
-    pieces = zip(shapes, offsets, offsets[1:])
-    return [arranged(flat[start:stop], shape, weight_order(len(shape))) for shape, start, stop in pieces]
+    return [
+        arranged(flat[start:stop], parameter.shape, parameter.order or weight_order(parameter.ndim))
+        for parameter, start, stop in zip(parameters, offsets, offsets[1:])
+    ]
 
 
 def compact(model: Module) -> Array:

@@ -27,6 +27,7 @@ class Module:
     """
 
     forward: Callable[..., Any]
+    _synced_kinds = "f"  # The NumPy kinds of the buffers that a fit carries along.
 
     def __init__(self) -> None:
         self.training = True
@@ -75,7 +76,7 @@ class Module:
         found = _first_of_each(
             (_join(path, name), parameter)
             for path, module in self.named_modules()
-            for name, parameter in _find(Parameter, vars(module))
+            for name, parameter in module._own_parameters()
         )
         return sorted(found, key=lambda named: named[1].sparse)
 
@@ -84,8 +85,12 @@ class Module:
 
     def extra_parameters(self) -> list[Array]:
         """The float buffers themselves: batch norm's running mean, then its variance, layer by layer."""
-        buffers = (getattr(module, name) for module in self.modules() for name in module._buffer_names)
-        return [buffer for buffer in buffers if buffer.dtype.kind == "f"]
+        return [
+            buffer
+            for module in self.modules()
+            for _, buffer in module._own_buffers()
+            if buffer.dtype.kind in module._synced_kinds
+        ]
 
     def state_dict(self) -> dict[str, Array]:
         """C-contiguous copies of the parameters and buffers, under PyTorch's names."""
@@ -159,8 +164,14 @@ class Module:
 
     def _state(self) -> Iterator[tuple[str, Array]]:
         for path, module in self._paths():
-            yield from ((_join(path, name), found.forward) for name, found in _find(Parameter, vars(module)))
-            yield from ((_join(path, name), getattr(module, name)) for name in module._buffer_names)
+            yield from ((_join(path, name), found.forward) for name, found in module._own_parameters())
+            yield from ((_join(path, name), buffer) for name, buffer in module._own_buffers())
+
+    def _own_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        return _find(Parameter, vars(self))
+
+    def _own_buffers(self) -> Iterator[tuple[str, Array]]:
+        return ((name, getattr(self, name)) for name in self._buffer_names)
 
     def _locate(self, error: ShapeError) -> None:
         error.layer = self if error.layer is None else error.layer

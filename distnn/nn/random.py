@@ -24,6 +24,11 @@ def generator() -> np.random.Generator:
     return _global[0] if _scope.innermost is None else _scope.innermost.generator()
 
 
+def is_seeded() -> bool:
+    """Whether this thread is in a `drawing_from` block."""
+    return _scope.innermost is not None
+
+
 class drawing_from:
     """In this block, on this thread, `generator()` is seeded with `key`, so a repeated step draws the same numbers."""
 

@@ -10,7 +10,11 @@ from distnn.kernels.memory import Array
 
 def copy_state(source: Mapping[str, ArrayLike], target: Mapping[str, Array]) -> None:
     # PyTorch's batch norm also counts its batches, for a cumulative average that ours does not offer.
-    given = {name: np.asarray(array) for name, array in source.items() if not name.endswith("num_batches_tracked")}
+    given = {
+        name: np.asarray(array)
+        for name, array in source.items()
+        if name in target or not name.endswith("num_batches_tracked")
+    }
     faults = {
         "missing": [name for name in target if name not in given],
         "not in the model": [name for name in given if name not in target],

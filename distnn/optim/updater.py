@@ -131,6 +131,9 @@ class Updater:
             put_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], own_slots)
         return rates[0]
 
+    def download(self, weights: Array) -> None:
+        """Brings `weights` and `state` up to date, for an updater that steps copies of them on a device."""
+
     def end_epoch(self, record: Mapping[str, Any]) -> None:
         for schedule, state in self._plateaus.values():
             schedule.observe(record, state)

@@ -83,7 +83,7 @@ def evaluate(
         try:
             [shards] = _load([summary], replicas, pieces, stack, lambda: None)
             blueprint, recipe, weights = model.value()
-            hosted = {index: blueprint.make_replica(weights, recipe.loss) for index in shards}
+            hosted = blueprint.scoring_replicas(shards, weights, recipe.loss)
             with Crew(list(shards), _cpus()) as crew:
                 return [(score_shards(hosted, shards, recipe, crew), None)]
         except _InputLost:

@@ -57,7 +57,7 @@ class SparkTrainer(BaseTrainer):
     def __init__(
         self,
         model: Module,
-        loss: Loss | Callable[..., Any],
+        loss: Loss | Callable[..., Any] | None,
         optimizer: Optimizer,
         *,
         batch_size: int = 128,

@@ -11,8 +11,9 @@ from distnn import storage
 from distnn.callbacks import Callback
 from distnn.data.batch import Transform
 from distnn.data.summary import Summary
+from distnn.interop.torch_module import loss_for
 from distnn.kernels.memory import Array
-from distnn.nn.loss import Loss, as_loss
+from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
 from distnn.train.checkpoint_format import Fingerprint
@@ -53,7 +54,7 @@ class BaseTrainer:
     def __init__(
         self,
         model: Module,
-        loss: Loss | Callable[..., Any],
+        loss: Loss | Callable[..., Any] | None,
         optimizer: Optimizer,
         *,
         batch_size: int = 128,
@@ -70,10 +71,11 @@ class BaseTrainer:
         keep_checkpoints: int = 2,
         progress: bool | None = None,
     ) -> None:
-        self.model = _instance("model", model, Module, "a distnn.nn.Module")
+        self.model = _instance("model", model, Module, "a distnn.nn.Module or a distnn.interop.TorchModule")
+        loss = loss_for(model, loss)
         self.history = History()
         self._recipe = Recipe(
-            as_loss(loss),
+            loss,
             _instance("optimizer", optimizer, Optimizer, "an optimizer such as distnn.optim.SGD(lr=0.1)"),
             whole_number("batch_size", batch_size, 1),
             whole_number("seed", seed, 0),
@@ -143,6 +145,7 @@ class BaseTrainer:
                 )
             extras = run.snapshot.average_extras() if run.finished else train(run)
         except BaseException as error:
+            run.abandon(error)
             run.publish(run.snapshot.average_extras())
             if not isinstance(error, FloatingPointError | OSError):  # Nothing near a divergence, or on a bad disk.
                 run.checkpoint()

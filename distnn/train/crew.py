@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 
 from threadpoolctl import threadpool_limits
 
@@ -30,18 +32,24 @@ class _OneBlasThread:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._holders = 0
+        self._restore = ExitStack()
 
     def acquire(self) -> None:
         with self._lock:
+            torch = sys.modules.get("torch")  # It has a count of its own, with which it starts each new thread.
             if not self._holders:
-                self._limits = threadpool_limits(1)
+                if torch:
+                    self._restore.callback(torch.set_num_threads, torch.get_num_threads())
+                self._restore.enter_context(threadpool_limits(1))
+            if torch:
+                torch.set_num_threads(1)
             self._holders += 1
 
     def release(self) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders:
-                self._limits.restore_original_limits()
+                self._restore.close()
 
 
 _one_blas_thread = _OneBlasThread()

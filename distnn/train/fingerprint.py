@@ -7,6 +7,7 @@ from distnn.data.summary import Summary
 from distnn.nn.module import Module
 from distnn.train.checkpoint_format import Fingerprint
 from distnn.train.recipe import Recipe
+from distnn.train.snapshot import checksum
 
 
 def fingerprint(
@@ -31,7 +32,11 @@ def fingerprint(
 def shapes(model: Module) -> Fingerprint:
     """The part that a snapshot's arrays depend on."""
     facts = {f"parameter '{name}'": f"shape {parameter.shape}" for name, parameter in model.named_parameters()}
-    return facts | {"buffers": str([array.shape for array in model.extra_parameters()])}
+    order = [(name, parameter.order) for name, parameter in model.named_parameters()]
+    return facts | {
+        "buffers": str([array.shape for array in model.extra_parameters()]),
+        "order of the weights in memory": checksum([], repr(order))[:8],
+    }
 
 
 def _other_settings(module: Module) -> str:

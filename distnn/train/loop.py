@@ -79,9 +79,13 @@ class StepLoop:
         self._updater = plan.recipe.updater(blueprint)
         for name, array in start.optimizer_state.items():
             self._updater.state[name][...] = array
+        if (uploaded := blueprint.upload(self._weights)) is not None:
+            from distnn.interop.torch_devices import DeviceUpdater
+
+            self._updater = DeviceUpdater(self._updater, uploaded)
         replicas: dict[int, Replica] = {}
         for index in sorted(training):
-            replicas[index] = blueprint.make_replica(self._weights, plan.recipe.loss)
+            replicas[index] = blueprint.make_replica(self._weights, plan.recipe.loss, uploaded)
             load_extras(replicas[index], [stacked[index] for stacked in start.extras])
         self.cache = Cache(replicas, self._weights, training, validation)
         self._tallies = {index: np.zeros(_USED + len(blueprint.segments)) for index in replicas}
@@ -171,6 +175,7 @@ class StepLoop:
     def _snapshot(self) -> list[Array]:
         seconds = self._stopwatch.read()
         with self._timer.taking():
+            self._updater.download(self._weights)
             extras = {index: replica.extra_parameters() for index, replica in self.cache.replicas.items()}
             report = Report(replace(self._position), seconds, checksum([self._weights]), extras)
             if 0 in extras:

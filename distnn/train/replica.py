@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import no_gradient
 from distnn.data.batch import MiniBatch
 from distnn.data.shards import Shard
+from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Array
 from distnn.kernels.rows import Rows
 from distnn.nn.flat import (
@@ -129,8 +130,19 @@ class Blueprint:
         """Of the sparse tables, which are the last segments."""
         return tuple(parameter.shape[1] for parameter in self.skeleton.parameters() if parameter.sparse)
 
-    def make_replica(self, weights: Array, loss: Loss) -> ModuleReplica:
-        return ModuleReplica(self.skeleton, self.consts, weights, loss)
+    def upload(self, weights: Array) -> Any:
+        """A copy of the flat weights on the device where this process is to run the model, or None for the CPU."""
+        return self.skeleton.upload(weights) if isinstance(self.skeleton, TorchModule) else None
+
+    def make_replica(self, weights: Array, loss: Loss, uploaded: Any = None) -> ModuleReplica:
+        replica = ModuleReplica(self.skeleton, self.consts, weights, loss)
+        if uploaded is not None and isinstance(replica.model, TorchModule):
+            replica.model.run_on(uploaded)
+        return replica
+
+    def scoring_replicas(self, indices: Iterable[int], weights: Array, loss: Loss) -> dict[int, ModuleReplica]:
+        uploaded = self.upload(weights)
+        return {index: self.make_replica(weights, loss, uploaded) for index in indices}
 
 
 @dataclass

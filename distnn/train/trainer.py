@@ -63,7 +63,7 @@ class Trainer(BaseTrainer):
         blueprint, weights = Blueprint.of(self.model)
         try_rows(blueprint, weights, recipe, rows.summary)
         shards = _shards(rows, self._choose_replicas(machine_cores()))
-        replicas = {index: blueprint.make_replica(weights, recipe.loss) for index in shards}
+        replicas = blueprint.scoring_replicas(shards, weights, recipe.loss)
         with _own_errors(), Crew(list(shards), machine_cores()) as crew:
             return combine(score_shards(replicas, shards, recipe, crew), recipe)
 

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from pyspark.ml.linalg import Vectors
 
 import distnn.spark.launch_jobs
@@ -13,6 +14,7 @@ from distnn.callbacks import EarlyStopping
 from distnn.exchange import Address, Listener
 from distnn.nn.random import manual_seed
 from distnn.spark import SparkTrainer, cluster
+from tests.interop.test_torch_module import noisy
 from tests.spark.fits import assert_idle, cached_rdds, frame, on_spark, wait_for_slots
 from tests.train.helpers import Epochs, Fault, assert_same_run, bits, complain, network, overflow, rows, trained
 from tests.train.test_sparse import clicks, small_ncf
@@ -258,3 +260,15 @@ def test_sparse_tables_give_trainers_bits(spark, exchange):
     trainer = on_spark(model=small_ncf(), exchange=exchange, **options)
     trainer.fit(df, 2, features_col=["user", "items"])
     assert_same_run(trainer, trained(arrays, 2, model=small_ncf(), **options))
+
+
+def test_a_torch_module_gives_trainers_bits_and_scores(spark):
+    def options():
+        return {"model": noisy(loss=torch.nn.CrossEntropyLoss()), "loss": None, "replicas": 3}
+
+    expected, trainer = trained(TRAINING, 2, HELD_OUT, **options()), on_spark(exchange="peer", **options())
+    held_out = frame(spark, HELD_OUT)
+    trainer.fit(frame(spark, TRAINING), 2, held_out)
+    assert_same_run(trainer, expected)
+    scored = [row.prediction for row in trainer.predict(held_out).collect()]
+    np.testing.assert_allclose(scored, expected.predict(HELD_OUT[0]), atol=1e-5)

@@ -1,0 +1,92 @@
+"""Runs a PyTorch module on fields, so that a repeated step gives the same bits."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from distnn.autodiff.field import DifferentiableField, recording
+from distnn.autodiff.tracing import traced
+from distnn.interop.torch_fields import Graph, TorchField, TorchParameter, to_tensor
+from distnn.nn.random import generator, is_seeded
+
+_generator_in_use = threading.Lock()
+
+
+@traced
+def call_torch_module(
+    module: torch.nn.Module,
+    parameters: Sequence[TorchParameter],
+    inputs: tuple,
+    options: dict[str, Any],
+    device: str,
+    autocast: bool,
+) -> Any:
+    """The module's outputs as fields, in the tuples and dicts that it gave them in."""
+    leaves: list[tuple[DifferentiableField, torch.Tensor]] = []
+    if recording.enabled:
+        leaves += [(field, field.tensor) for field in parameters if field.tensor.requires_grad]
+
+    def as_tensor(field: DifferentiableField) -> torch.Tensor:
+        tensor = to_tensor(field.forward, device)
+        if recording.enabled and field.needs_gradient:
+            leaves.append((field, tensor.requires_grad_()))
+        return tensor
+
+    tensors, keywords = replaced((inputs, options), DifferentiableField, as_tensor)
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(recording.enabled))
+        if is_seeded():
+            stack.enter_context(_seeded(torch.device(device)))
+        if autocast:
+            stack.enter_context(torch.autocast(torch.device(device).type, torch.bfloat16))
+        if module.training and any(isinstance(x, torch.Tensor) and x.shape[:1] == (1,) for x in tensors[:1]):
+            stack.enter_context(_taking_one_row(module))
+        output = module(*tensors, **keywords)
+    if isinstance(output, Mapping) and len(output) == 1:  # As Hugging Face's models wrap their logits.
+        [output] = output.values()
+    graph = Graph(leaves)
+    return replaced(output, torch.Tensor, lambda tensor: TorchField(tensor, graph))
+
+
+def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """`value` with each `kind` in it replaced. Named tuples and special dicts become plain ones."""
+    if isinstance(value, kind):
+        return replace(value)
+    if isinstance(value, Mapping):
+        return {key: replaced(item, kind, replace) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(replaced(item, kind, replace) for item in value)
+    return value
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """PyTorch has one generator for all threads, so replicas take turns at it, and leave it as the user had it."""
+    sources = [torch.default_generator]
+    if device.type == "cuda":
+        sources.append(torch.cuda.default_generators[device.index])
+    seed = int(generator().integers(2**63))
+    with _generator_in_use, ExitStack() as restore:
+        for source in sources:
+            restore.callback(source.set_state, source.get_state())
+            source.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _taking_one_row(module: torch.nn.Module) -> Iterator[None]:
+    """An epoch's last step may leave a replica one row, of which batch norm cannot take statistics."""
+
+    def choose_mode(layer: torch.nn.Module, inputs: tuple) -> None:
+        layer.training = inputs[0].numel() > inputs[0].shape[1]
+
+    with ExitStack() as restore:
+        for layer in module.modules():
+            if isinstance(layer, _BatchNorm) and layer.training:
+                restore.callback(layer.train)
+                restore.enter_context(layer.register_forward_pre_hook(choose_mode))
+        yield
