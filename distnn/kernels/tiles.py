@@ -24,6 +24,7 @@ from distnn.kernels.vectors import (
     local,
     pointer,
     prefetch,
+    settle,
     splat,
     store,
     store_first,
@@ -54,6 +55,7 @@ def add_outer_product(sums: Any, rows: Any, step: int, height: int, factors: Any
         factor = splat(rows[m][step])
         for n in range(width):
             sums[m * width + n] = fma(factor, factors[n], sums[m * width + n])
+            settle(sums[m * width + n])
         fence()
 
 

@@ -181,6 +181,17 @@ def fence(_: Any) -> Any:
 
 
 @intrinsic
+def settle(_: Any, value: Any) -> Any:
+    """No instruction. `value` is computed before any later load, so that loads do not pile up and spill a tile."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
+        if LANES > 4:  # "v" is x86's name for a vector register.
+            builder.asm(ir.FunctionType(ir.VoidType(), [VECTOR]), "", "v", args, side_effect=True)
+
+    return types.void(vector), emit
+
+
+@intrinsic
 def opaque(_: Any, index: Any) -> Any:
     """`index`, with its origin hidden, so that LLVM shares it between a tile's rows and does not chain their sums."""
 
