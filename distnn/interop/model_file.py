@@ -66,7 +66,7 @@ def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:
     if _DESCRIPTION not in metadata:
         raise ValueError(
             "distnn.save did not write it, so it describes no network. For plain weights, build the model and call "
-            "model.load_state_dict(safetensors.numpy.load_file(path)); a checkpoint is resumed with checkpoint_dir"
+            "distnn.interop.load_weights(model, path); a checkpoint is resumed with checkpoint_dir"
         )
     description = _json_object(metadata[_DESCRIPTION])
     if description.get("version") != VERSION:

@@ -17,7 +17,7 @@ def copy_state(source: Mapping[str, ArrayLike], target: Mapping[str, Array]) -> 
     }
     faults = {
         "missing": [name for name in target if name not in given],
-        "not in the model": [name for name in given if name not in target],
+        "surplus": [name for name in given if name not in target],
         "misshapen": [
             f"{name} is {array.shape} but the model's is {target[name].shape}"
             for name, array in given.items()
