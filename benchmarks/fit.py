@@ -6,8 +6,10 @@ the clock starts, each side has used the session once on a few rows. The lone Py
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from benchmarks import spark_support as support
+from distnn.interop import TorchModule
 
 
 def add_arguments(parser):
@@ -36,18 +38,30 @@ def run(args):
 
 
 def _distnn(df, name, epochs, x_test):
-    shape = support.SHAPES[name]
     for exchange in "driver", "peer":
-        support.make_trainer(name, exchange=exchange).fit(df.sample(0.02, seed=0), epochs=1, input_shape=shape)
-        trainer = support.make_trainer(name, exchange=exchange)
-        history, wall_s = support.timed(trainer.fit, df, epochs=epochs, input_shape=shape)
-        seconds = [record["seconds"] for record in history.epochs]
-        yield f"distnn, {exchange}", (wall_s, seconds, trainer.model.predict(x_test))
+        make_trainer = partial(support.make_trainer, name, exchange=exchange)
+        yield f"distnn, {exchange}", _fit(make_trainer, df, name, epochs, x_test)
+
+
+def _fit(make_trainer, df, name, epochs, x_test):
+    shape = support.SHAPES[name]
+    make_trainer().fit(df.sample(0.02, seed=0), epochs=1, input_shape=shape)
+    trainer = make_trainer()
+    history, wall_s = support.timed(trainer.fit, df, epochs=epochs, input_shape=shape)
+    return wall_s, [record["seconds"] for record in history.epochs], trainer.model.predict(x_test)
 
 
 def _pytorch(df, arrays, name, epochs, x_test):
+    import torch
+
     from benchmarks import torch_fit
 
+    def wrapped():
+        torch.manual_seed(0)
+        module = torch_fit.TORCH_MODELS[name]().to(memory_format=torch.channels_last)
+        return support.make_trainer(name, TorchModule(module, device="cpu"), exchange="peer")
+
+    yield "TorchModule, peer", _fit(wrapped, df, name, epochs, x_test)
     recipe = epochs, support.BATCH_SIZE, support.LR, support.MOMENTUM
     df.sample(0.02, seed=0).toArrow()
     (state, seconds), wall_s = support.timed(torch_fit.with_distributor, df, name, support.SHAPES[name], recipe)

@@ -61,10 +61,10 @@ def cached_frame(spark, parts, convert=lambda df: df):
             df.unpersist(blocking=True)
 
 
-def make_trainer(name, **options):
+def make_trainer(name, model=None, **options):
     manual_seed(0)
     options = {"batch_size": BATCH_SIZE, "replicas": 2, "progress": False, **options}
-    return SparkTrainer(MODELS[name](), nn.CrossEntropyLoss(), optim.SGD(lr=LR, momentum=MOMENTUM), **options)
+    return SparkTrainer(model or MODELS[name](), nn.CrossEntropyLoss(), optim.SGD(lr=LR, momentum=MOMENTUM), **options)
 
 
 def timed(action, *args, **options):

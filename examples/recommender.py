@@ -4,6 +4,7 @@ scripts/submit examples/recommender.py CLICKS
 """
 
 import argparse
+import atexit
 
 import numpy as np
 from pyspark.sql import SparkSession, Window
@@ -13,14 +14,14 @@ import distnn
 from distnn import models, nn, optim
 from distnn.spark import SparkTrainer
 
-parser = argparse.ArgumentParser(description=__doc__)
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("clicks")
 parser.add_argument("--epochs", type=int, default=5)
 parser.add_argument("--out", default="recommender", help="a folder for the model and the tables of ids")
 args = parser.parse_args()
 
 spark = SparkSession.builder.getOrCreate()
-spark.sparkContext.setLogLevel("WARN")
+atexit.register(spark.stop)
 clicks = spark.read.parquet(args.clicks).select("user", "item").dropna().distinct()
 
 

@@ -7,6 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import distnn
@@ -83,3 +85,27 @@ def test_cifar_resnet(tmp_path, options, classes):
     output = submit(tmp_path, "cifar_resnet.py", ".", *options, "--depth", "8", "--epochs", "1", "--out", "model")
     assert "Test accuracy" in output
     assert distnn.load(tmp_path / "model").predict(random_bytes(1, 3, 32, 32) / 255).shape == (1, classes)
+
+
+@pytest.mark.slow
+def test_the_recommender_finds_each_users_taste(tmp_path):
+    rng = np.random.default_rng(0)
+    users = rng.integers(400, size=12_000)
+    items = users % 20 * 15 + rng.integers(15, size=len(users))  # Twenty tastes, each with its own items.
+    pd.DataFrame({"user": [f"user {user}" for user in users], "item": 10**12 + items}).to_parquet(tmp_path / "clicks")
+    output = submit(tmp_path, "recommender.py", "clicks")
+    assert float(re.search(r"Hit ratio: (\d\.\d+)", output)[1]) > 0.8  # Chance gives 0.1.
+    assert distnn.load(tmp_path / "recommender" / "model.safetensors").items.num_embeddings == 300
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_fine_tuned(tmp_path):
+    words = [["awful", "dull", "terrible", "boring"], ["great", "lovely", "superb", "fun"]]
+    things = ["film", "book", "café", "hotel", "song", "game", "meal", "trip", "show", "play"]
+    forms = ["The {} was {}.", "I found this {} really {}", "What a {}: so {}!"]
+    rows = [
+        (form.format(x, word), label) for label in (0, 1) for word in words[label] for x in things for form in forms
+    ]
+    pd.DataFrame(rows, columns=["text", "label"]).to_parquet(tmp_path / "reviews")
+    assert accuracy(submit(tmp_path, "finetune_text.py", "reviews")) > 90
+    assert (tmp_path / "finetuned" / "model.safetensors").exists()

@@ -30,7 +30,7 @@ class TorchParameter(Parameter):
             raise TypeError(f"The parameter '{name}' is {tensor.dtype}. Call module.float(), and consider autocast.")
         if tensor.numel() or not hasattr(self, "_shape"):
             self._shape = tuple(tensor.shape)
-            self.order = tuple(sorted(range(tensor.ndim), key=lambda i: (-tensor.stride(i), -tensor.shape[i])))
+            self.order = tuple(sorted(range(tensor.ndim), key=lambda i: (-tensor.stride()[i], -tensor.shape[i])))
         return self
 
     @property

@@ -1,7 +1,7 @@
 """A PyTorch loss as a sum and a weight."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ _ELEMENTWISE = (
 class TorchLoss(FunctionLoss):
     """`function(output, *labels)` of tensors, which returns the losses of each row or the batch's mean."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
         if isinstance(function, type) or not callable(function):
             raise TypeError(f"loss must be an object such as torch.nn.MSELoss(), or a function, but got {function!r}.")
         if isinstance(function, torch.nn.Module) and any(p.requires_grad for p in function.parameters()):
