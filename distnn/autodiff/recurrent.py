@@ -1,6 +1,7 @@
 """One direction of one LSTM or GRU layer, as one op."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import numpy as np
 from distnn.autodiff.arithmetic import Operand, values_of, where
 from distnn.autodiff.composed import jacobians_of, optional_field
 from distnn.autodiff.dense import linear
-from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
+from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, as_field
 from distnn.autodiff.fused import fused_field
 from distnn.autodiff.shaping import stack
 from distnn.autodiff.tracing import traced
+from distnn.kernels.layout import in_order
 from distnn.kernels.memory import FLOAT, Array
 from distnn.kernels.recurrence import Recurrence
 
@@ -57,12 +59,11 @@ def recurrent(
         biases = np.array([np.zeros(width) if bias is None else bias.forward for bias in (bias_ih, bias_hh)], FLOAT)
         run = Recurrence(values, first, (weights[0], weights[1]), biases, ends, reverse)
 
-        def adjoints(gradient: Array) -> list[Array | None]:
-            buffers = [weight.gradient_buffer() if weight.needs_gradient else None for weight in (weight_ih, weight_hh)]
-            return run.adjoints(gradient, x.needs_gradient, buffers)
-
+        adjoints = partial(run.adjoints, wants_input=x.needs_gradient)
         result = fused_field(run.result, inputs, jacobians_of(composed, inputs), adjoints, relu=False)
-    return result[:steps], *(result[steps + part] for part in range(parts))
+    # The gradient is put in this order first, as NumPy is slow to transpose it into place.
+    port = GradientPort(result[:steps], lambda t: t, lambda g: in_order(g, (0, 1, 2)))
+    return DifferentiableField(port.field.forward, input=port), *(result[steps + part] for part in range(parts))
 
 
 def _checked_lengths(lengths: Operand | None, steps: int, rows: int) -> Array:

@@ -9,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from distnn.data.columns import DataError, Stored, ragged, store
+from distnn.data.ragged import store_steps, varies
 from distnn.data.readers import READ_BYTES
 from distnn.data.summary import Packed, pack
 from distnn.data.values import Values, offsets_of
 from distnn.kernels.sparse import SparseRows
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]  # Spark's vectors, where type 1 is dense and 0 is sparse.
+_LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ def pack_batches(batches: Iterable[pa.RecordBatch], roles: ColumnRoles, source: 
 def read_column(name: str, array: pa.Array, shape: Sequence[int] | None = None) -> Stored:
     """Read numbers, bytes, Spark's vectors, or arrays of numbers nested to any depth. Nulls are an error."""
     title = f"Column '{name}'"
+    if varies(shape):
+        return _sequences(title, array, shape)
     return store(title, _values(title, array), shape)
 
 
@@ -58,23 +62,40 @@ def name_rows(paths: pa.Array | None, rows: Iterable[int], source: str) -> list[
 def _pack(arrays: dict[str, pa.Array], roles: ColumnRoles, first_row: int, source: str) -> Packed:
     features = [read_column(name, arrays[name], shape) for name, shape in zip(roles.features, roles.shapes)]
     as_feature = dict(zip(roles.features, features))
-    labels = [as_feature.get(name) or read_column(name, arrays[name]) for name in roles.labels]
+    labels = [as_feature.get(name) or _label(name, arrays[name], varies(roles.shapes)) for name in roles.labels]
     weights = None if roles.weights is None else read_column(roles.weights, arrays[roles.weights])
     paths = None if roles.origin is None else arrays[roles.origin]
     rows = range(first_row, first_row + len(features[0][1]))
     return pack(features, labels, weights, lambda: name_rows(paths, rows, source))
 
 
-def _values(title: str, array: pa.Array) -> Values:
+def _label(name: str, array: pa.Array, may_vary: bool) -> Stored:
+    is_sequence = may_vary and isinstance(array, _LISTS)
+    return _sequences(f"Column '{name}'", array, None) if is_sequence else read_column(name, array)
+
+
+def _sequences(title: str, array: pa.Array, shape: Sequence[int] | None) -> Stored:
+    _check_no_nulls(title, array)
+    if not isinstance(array, _LISTS):
+        raise DataError(f"{title} is not a column of arrays, so its input_shape cannot start with -1.")
+    steps = _values(title, _elements(title, array))
+    return store_steps(title, np.asarray(steps), array.value_lengths().to_numpy().astype(np.int64), shape)
+
+
+def _check_no_nulls(title: str, array: pa.Array) -> None:
     if array.null_count:
         raise DataError(f"{title} holds a null. Drop such rows with df.dropna(subset=...), or fill them.")
+
+
+def _values(title: str, array: pa.Array) -> Values:
+    _check_no_nulls(title, array)
     if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
         return array.to_numpy(zero_copy_only=False)
     if pa.types.is_struct(array.type) and [field.name for field in array.type] == _VECTOR_FIELDS:
         return _vectors(title, array)
     shape: list[int] = []
     rows = len(array)
-    while isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and len(array):
+    while isinstance(array, _LISTS) and len(array):
         lengths = array.value_lengths().to_numpy()
         shape.append(_common_length(title, lengths, shape))
         array = _elements(title, array)

@@ -10,11 +10,14 @@ from typing import Any, Literal
 import numpy as np
 
 from distnn.data.pixels import scale_bytes
+from distnn.data.ragged_rows import padded
 from distnn.data.values import WIDE, Values, offsets_of, row_of_each, suits_sparse, to_dense, to_sparse
 from distnn.kernels.sparse import SparseRows
 
 # Pixels are a byte source's records, scaled when a batch is made. Encoded values are bytes for a transform to decode.
 Kind = Literal["float", "integer", "pixels", "encoded"]
+
+RAGGED_FIX = "Pad or trim them all to one shape, or for sequences of any length start input_shape with -1."
 
 _NEGATIVE_ZERO = np.iinfo(np.int32).min  # The bits of -0.0.
 _CHUNK_VALUES = 2**17
@@ -32,10 +35,19 @@ class Column:
     name: str
     kind: Kind
     shape: tuple[int, ...]
-    load: int = 0  # The non-zeros of a wide float column, or the bytes of an encoded one.
+    load: int = 0  # The non-zeros of a wide float column, or the bytes of an encoded or ragged one.
     # For labels and weights: the two least and two greatest distinct values, and the least that is not whole.
     # Two at each end, as the outermost may be a loss's ignore_index.
     extremes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    shortest: int | None = None  # Set for a ragged column, whose `shape` is that of its longest row.
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.shortest is not None
+
+    @property
+    def is_padded(self) -> bool:
+        return self.is_ragged and self.shortest != max(self.shape[0], 1)
 
     @property
     def size(self) -> int:
@@ -43,11 +55,12 @@ class Column:
 
     def is_sparse(self, rows: int) -> bool:
         """Whether a model gets this feature as `SparseRows`."""
-        return self.kind == "float" and len(self.shape) == 1 and suits_sparse(self.size, self.load, rows)
+        is_flat = len(self.shape) == 1 and not self.is_ragged
+        return self.kind == "float" and is_flat and suits_sparse(self.size, self.load, rows)
 
     def row_bytes(self, rows: int) -> int:
         """The nominal size of a row, the same for equal values of any type."""
-        if self.kind == "encoded":
+        if self.kind == "encoded" or self.is_ragged:
             return self.load // rows
         if self.kind == "float" and suits_sparse(self.size, self.load, rows):
             return 8 * self.load // rows
@@ -56,14 +69,20 @@ class Column:
     def merge(self, other: Column) -> Column:
         if (self.kind == "encoded") != (other.kind == "encoded"):
             raise DataError(f"{self.name} holds both bytes and numbers. Give every row the same type.")
-        if self.shape != other.shape:
+        least, most = sorted((self, other), key=lambda column: column.size)
+        if not least.size:  # Empty sequences say nothing of their type or their steps.
+            least = replace(least, kind=most.kind, shape=(0, *most.shape[1:]))
+        if least.shape[self.is_ragged :] != most.shape[self.is_ragged :]:
             raise ragged(self.name, self.shape, other.shape)
-        kind = self.kind if self.kind == other.kind else "float"
+        kind = most.kind if most.kind == least.kind else "float"
         extremes = extremes_of(np.concatenate([self.extremes, other.extremes]))
-        return Column(self.name, kind, self.shape, self.load + other.load, extremes)
+        shortest = None if self.shortest is None else min(self.shortest, other.shortest or 0)
+        return Column(self.name, kind, most.shape, self.load + other.load, extremes, shortest)
 
-    def for_batch(self, values: Values, sparse: bool) -> Values:
+    def for_batch(self, values: Values, sparse: bool, padding: int = 0) -> Values:
         """Stored values in the form that a batch holds."""
+        if self.is_ragged:
+            return padded(np.asarray(values), self.shape[1:], np.float32 if self.kind == "float" else np.int64, padding)
         if sparse:
             return to_sparse(values)
         array = to_dense(values, self.shape)
@@ -79,7 +98,7 @@ Stored = tuple[Column, Values]
 
 def ragged(name: str, *shapes: Sequence[int]) -> DataError:
     first, second = sorted(map(tuple, shapes))
-    return DataError(f"{name} holds rows of shape {first} and of shape {second}. Pad or trim them all to one shape.")
+    return DataError(f"{name} holds rows of shape {first} and of shape {second}. {RAGGED_FIX}")
 
 
 def store(name: str, values: Values, shape: Sequence[int] | None = None) -> Stored:
@@ -95,7 +114,7 @@ def store(name: str, values: Values, shape: Sequence[int] | None = None) -> Stor
         values = _canonical_sparse(name, values)
         load = len(values.values)
     else:
-        values = _canonical_numbers(name, values).reshape(rows, *shape)
+        values = canonical_numbers(name, values).reshape(rows, *shape)
         load = int(np.count_nonzero(values)) if width >= WIDE else 0
         if values.dtype != np.float32:
             return Column(name, "integer", shape, load), values
@@ -119,7 +138,7 @@ def row_shape(name: str, found: Sequence[int], wanted: Sequence[int] | None) -> 
 
 def with_extremes(stored: Stored) -> Stored:
     column, values = stored
-    if column.kind == "encoded":
+    if column.kind == "encoded" or column.is_ragged:
         return stored
     if isinstance(values, SparseRows):
         return replace(column, extremes=extremes_of(np.append(values.values, 0))), values
@@ -152,7 +171,7 @@ def _store_encoded(name: str, values: np.ndarray, shape: Sequence[int] | None) -
     return Column(name, "encoded", (), sum(map(len, values))), values
 
 
-def _canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
+def canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind in "iu":
         if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
             raise DataError(f"{name} holds {array.max()}, which does not fit in int64. Renumber the ids.")
@@ -172,14 +191,14 @@ def _canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
 def _canonical_sparse(name: str, sparse: SparseRows) -> SparseRows:
     """Sorted indices, no repeats and no stored zeros, so that equal rows have equal bytes."""
     count, width = sparse.shape
-    rows, indices, values = row_of_each(sparse.offsets), sparse.indices, _canonical_numbers(name, sparse.values)
+    rows, indices, values = row_of_each(sparse.offsets), sparse.indices, canonical_numbers(name, sparse.values)
     outside = indices[(indices < 0) | (indices >= width)]
     if outside.size:
         raise DataError(f"{name} holds a sparse row of size {width} with the index {outside[0]}. Correct its size.")
     places = rows * width + indices
     if (np.diff(places) <= 0).any():
         places, repeats = np.unique(places, return_inverse=True)
-        values = _canonical_numbers(name, np.bincount(repeats, values))
+        values = canonical_numbers(name, np.bincount(repeats, values))
         rows, indices = np.divmod(places, width)
     kept = values != 0
     offsets = offsets_of(np.bincount(rows[kept], minlength=count))

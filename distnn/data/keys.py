@@ -52,7 +52,7 @@ def _canonical_bytes(column: Column, values: Values) -> np.ndarray:
     """A fixed number of bytes for each row."""
     if isinstance(values, SparseRows):
         return _wide_digests(values, np.diff(values.offsets))
-    if column.kind == "encoded":
+    if column.kind == "encoded" or column.is_ragged:
         return _digests(values)
     matrix = flat(scale_bytes(values) if column.kind == "pixels" else values)
     floats = matrix.astype("<f4", copy=False)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distnn.data.columns import Column, DataError, Stored, ragged, row_shape, store
+from distnn.data.columns import RAGGED_FIX, Column, DataError, Stored, ragged, row_shape, store
+from distnn.data.ragged import ANY_LENGTH, store_sequences, varies
 from distnn.data.records import RecordFile
 from distnn.data.sample import TensorSample, is_scipy_sparse, shape_of, stack
 from distnn.data.summary import Packed, mixed_counts, no_rows, pack
@@ -27,7 +28,10 @@ def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...]
         return [None] * features
     given: Any = [input_shape] if not isinstance(input_shape, Sequence) or _is_shape(input_shape) else input_shape
     if not all(shape is None or _is_shape(shape) for shape in given):
-        raise DataError(f"input_shape must be a tuple of positive sizes, such as (1, 28, 28), not {input_shape!r}.")
+        raise DataError(
+            f"input_shape must be a tuple of positive sizes, such as (1, 28, 28), not {input_shape!r}. "
+            "The first may be -1, for sequences of any length."
+        )
     if len(given) != features:
         raise DataError(f"There are {features} features, so input_shape must list a shape, or None, for each of them.")
     return [shape if shape is None else tuple(map(int, shape)) for shape in given]
@@ -35,9 +39,9 @@ def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...]
 
 def pack_arrays(data: Sequence[Any], name: str, input_shape: InputShape) -> Packed:
     """Pack `(x, y)` or `(x, y, weights)`, where `x` and `y` may each be a tuple of arrays, with no needless copy."""
-    x, y = (_numbered(role, given) for role, given in zip("xy", data))
+    x, y = (_numbered(role, given, varies(input_shape)) for role, given in zip("xy", data))
     weights = {"The array of weights": data[2]} if len(data) == 3 and data[2] is not None else {}
-    arrays = {title: _as_values(title, given) for title, given in {**x, **y, **weights}.items()}
+    arrays = {title: as_values(title, given, varies(input_shape)) for title, given in {**x, **y, **weights}.items()}
     if not x:
         raise DataError(f"The {name} data has no features: x is an empty tuple.")
     (first, rows), *others = ((title, values.shape[0]) for title, values in arrays.items())
@@ -46,11 +50,19 @@ def pack_arrays(data: Sequence[Any], name: str, input_shape: InputShape) -> Pack
             raise DataError(f"{first} has {rows} rows, but {title[0].lower()}{title[1:]} has {count}. They must match.")
     if not rows:
         raise no_rows(name)
-    features = [store(title, arrays[title], shape) for title, shape in zip(x, input_shapes(input_shape, len(x)))]
+    features = [store_array(title, arrays[title], shape) for title, shape in zip(x, input_shapes(input_shape, len(x)))]
     as_feature = {id(given): feature for given, feature in zip(x.values(), features)}
-    labels = [as_feature.get(id(given)) or store(title, arrays[title]) for title, given in y.items()]
+    labels = [as_feature.get(id(given)) or _label(title, arrays[title], input_shape) for title, given in y.items()]
     stored_weights = next((store(title, arrays[title]) for title in weights), None)
     return pack(features, labels, stored_weights, lambda: [f"Row {row} of the {name} data" for row in range(rows)])
+
+
+def store_array(title: str, values: Values, shape: Shape | None) -> Stored:
+    if not varies(shape):
+        return store(title, values, shape)
+    if isinstance(values, SparseRows):
+        raise DataError(f"{title} is sparse, so its input_shape cannot start with -1.")
+    return store_sequences(title, values, shape)
 
 
 def pack_samples(samples: Iterable[Any], source: str, input_shape: InputShape) -> Iterator[Packed]:
@@ -93,17 +105,25 @@ def pack_records(files: tuple[RecordFile, RecordFile], records: range, input_sha
 
 
 def _is_shape(shape: Any) -> bool:
-    return isinstance(shape, Sequence) and all(isinstance(size, int | np.integer) and size > 0 for size in shape)
+    if not isinstance(shape, Sequence) or not all(isinstance(size, int | np.integer) for size in shape):
+        return False
+    return all(size > 0 or (axis, size) == (0, ANY_LENGTH) for axis, size in enumerate(shape))
 
 
-def _numbered(role: str, given: Any) -> dict[str, Any]:
-    several = isinstance(given, tuple) and all(hasattr(each, "shape") and each.shape for each in given)
+def _label(title: str, values: Values, input_shape: InputShape) -> Stored:
+    is_sequence = varies(input_shape) and isinstance(values, np.ndarray) and values.dtype == object
+    return store_sequences(title, values, None) if is_sequence else store(title, values)  # type: ignore[arg-type]
+
+
+def _numbered(role: str, given: Any, may_vary: bool) -> dict[str, Any]:
+    several = isinstance(given, tuple) and (may_vary or all(hasattr(each, "shape") and each.shape for each in given))
     if several:
         return {f"Array {role}[{index}]": each for index, each in enumerate(given)}
     return {} if given is None else {f"Array {role}": given}
 
 
-def _as_values(title: str, given: Any) -> Values:
+def as_values(title: str, given: Any, may_vary: bool) -> Values:
+    """A user's array. Rows that differ in length, where some may, become an object each."""
     if isinstance(given, SparseRows):
         return given[:]
     if is_scipy_sparse(given):
@@ -115,7 +135,9 @@ def _as_values(title: str, given: Any) -> Values:
     try:
         array = np.asarray(given, object if encoded else None)
     except ValueError:
-        raise DataError(f"{title} holds rows of several shapes. Pad or trim them all to one shape.") from None
+        if not may_vary:
+            raise DataError(f"{title} holds rows of several shapes. {RAGGED_FIX}") from None
+        array = np.fromiter(given, object)
     if array.ndim == 0:
         raise TypeError(f"{title} must be an array with a row for each sample, not {type(given).__name__}.")
     return array
@@ -138,13 +160,17 @@ def _pack_chunk(samples: list[Any], places: range, source: str, input_shape: Inp
     ]
     # A label of shape (1,) is how a sample holds a number, so it batches as a column of numbers does.
     labels = [
-        _stacked(f"Label {index}", tensors, () if shape_of(tensors[0]) == (1,) else None)
+        store_sequences(f"Label {index}", map(np.atleast_1d, tensors), None)
+        if varies(shapes) and all(isinstance(tensor, np.ndarray) for tensor in tensors)
+        else _stacked(f"Label {index}", tensors, () if shape_of(tensors[0]) == (1,) else None)
         for index, tensors in enumerate(zip(*(sample.labels for sample in samples)))
     ]
     return pack(features, labels, None, lambda: [f"Sample {place} of {source}" for place in places])
 
 
 def _stacked(name: str, tensors: Sequence[Any], shape: Shape | None) -> Stored:
+    if varies(shape):
+        return store_sequences(name, tensors, shape)
     encoded = {isinstance(tensor, bytes) for tensor in tensors}
     if len(encoded) > 1:
         raise DataError(f"{name} holds both bytes and numbers. Give every row the same type.")

@@ -13,7 +13,9 @@ from distnn.data.batch import MiniBatch
 from distnn.data.blocks import Block, join
 from distnn.data.columns import Column, DataError, Stored, with_extremes
 from distnn.data.keys import key_sum, rank_order, row_keys
-from distnn.data.values import take
+from distnn.data.ragged import as_sequences
+from distnn.data.ragged_rows import LABEL_PADDING
+from distnn.data.values import Values, take
 
 _EXAMPLE_ROWS = 2
 
@@ -57,9 +59,7 @@ class Summary:
             column.for_batch(take(values, rows), sparse)
             for column, values, sparse in zip(self.features, stored, self._sparse)
         ]
-        labels: list[Any] = [
-            column.for_batch(take(stored[place], rows), False) for column, place in zip(self.labels, self.label_places)
-        ]
+        labels = [_labels(column, take(stored[place], rows)) for column, place in zip(self.labels, self.label_places)]
         origins: Any = take(stored[-1], rows) if self._encoded else None
         weights: Any = self.weights and self.weights.for_batch(take(stored[-1 - self._encoded], rows), False)
         return MiniBatch(tuple(features), tuple(labels), weights, origins)
@@ -103,6 +103,8 @@ def pack(
 
     `origins` names the rows for error messages. It is called only if a feature is encoded, and takes no part in a key.
     """
+    if any(column.is_ragged for column, _ in features):
+        labels = list(map(as_sequences, labels))
     stored = list(features)
     label_places = []
     for label in labels:
@@ -145,6 +147,11 @@ def no_rows(name: str) -> DataError:
 def mixed_counts(counts: Sequence[tuple[int, int]]) -> DataError:
     first, second = (f"{features} feature(s) and {labels} label(s)" for features, labels in counts[:2])
     return DataError(f"Some samples have {first}, and others {second}. Give every sample the same tensors.")
+
+
+def _labels(column: Column, values: Values) -> Any:
+    labels: Any = column.for_batch(values, False, LABEL_PADDING)
+    return labels[:, 0] if column.shortest == 1 and column.shape == (1,) else labels
 
 
 def _checked_weights(weights: Stored) -> Stored:

@@ -9,7 +9,7 @@ import numpy as np
 
 from distnn.kernels import cells, tiles
 from distnn.kernels.dense import multiply, thread
-from distnn.kernels.layout import memory_of
+from distnn.kernels.layout import in_order, memory_of
 from distnn.kernels.memory import FLOAT, Array, empty
 from distnn.kernels.product import Groups, Part, Product, table
 from distnn.kernels.vectors import LANES
@@ -45,8 +45,8 @@ class Recurrence:
             step(self._gates[time], mixed, biases, before, self._after[time], self.result[time], lengths, time)
         self.result[steps:] = self._after[self._times[-1]]
 
-    def adjoints(self, gradient: Array, wants_input: bool, buffers: list[Array | None]) -> list[Array | None]:
-        """The gradients of `x`, the state, both weights and both biases. The weights' may be written to `buffers`."""
+    def adjoints(self, gradient: Array, wants_input: bool) -> list[Array | None]:
+        """The gradients of `x`, the state, both weights and both biases."""
         (steps, rows, width), (input_weight, hidden_weight) = self._gates.shape, self._weights
         gradient = memory_of(gradient, (0, 1, 2)).reshape(gradient.shape)
         by_state, by_gates, sums = gradient[steps:].copy(), empty(self._gates.shape), np.zeros((steps, 2, width), FLOAT)
@@ -64,8 +64,9 @@ class Recurrence:
         return [
             multiply(by_gates, input_weight).reshape(steps, rows, -1) if wants_input else None,
             by_state,
-            multiply(by_gates.T, self._x, out=buffers[0]),
-            multiply(by_mixed.T, hidden, out=buffers[1]),
+            # Transposed, so that the wide operand is read along its rows.
+            in_order(multiply(self._x.T, by_gates).T, (0, 1)),
+            in_order(multiply(hidden.T, by_mixed).T, (0, 1)),
             by_biases[0],
             by_biases[0 if self._is_lstm else 1],
         ]

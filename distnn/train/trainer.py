@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from distnn.data.batch import MiniBatch, apply_transforms
-from distnn.data.local import LocalRows, read_rows
+from distnn.data.local import LocalRows, plain_errors, predict_sequences, read_rows
+from distnn.data.ragged import varies
 from distnn.data.readers import InputShape, input_shapes
 from distnn.data.shards import Shard
 from distnn.exchange import LocalSum
@@ -75,6 +76,9 @@ class Trainer(BaseTrainer):
 def predict_arrays(trainer: BaseTrainer, features: Any, input_shape: InputShape) -> Any:
     model, recipe = trainer.model, trainer._recipe
     given = features if isinstance(features, tuple) else (features,)
+    if varies(input_shape):
+        with plain_errors():
+            return predict_sequences(given, input_shape, lambda *group: predict_arrays(trainer, *group))
     columns = [_shaped(column, shape) for column, shape in zip(given, input_shapes(input_shape, len(given)))]
     if not recipe.transform or not len(columns[0]):
         return model.predict(*columns)
@@ -88,7 +92,7 @@ def predict_arrays(trainer: BaseTrainer, features: Any, input_shape: InputShape)
 def _shaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
     if shape is None:
         return rows
-    if math.prod(np.shape(rows)[1:]) != math.prod(shape):
+    if len(rows) and math.prod(np.shape(rows)[1:]) != math.prod(shape):
         raise ValueError(f"input_shape is {shape}, but each row has shape {np.shape(rows)[1:]}.")
     return np.reshape(rows, (len(rows), *shape))
 

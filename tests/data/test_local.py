@@ -124,7 +124,7 @@ def test_bad_rows(data, message):
     ("shape", "message"),
     [
         ((3, 7), "holds 20 values a row, but"),
-        ((-1, 4), "positive sizes"),
+        ((4, -1), "positive sizes"),
         (20, "tuple"),
         ([(20,), (20,)], "1 features"),
     ],
