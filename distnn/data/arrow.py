@@ -15,8 +15,11 @@ from distnn.data.summary import Packed, pack
 from distnn.data.values import Values, offsets_of
 from distnn.kernels.sparse import SparseRows
 
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]  # Spark's vectors, where type 1 is dense and 0 is sparse.
 _LISTS = pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray
+# Spark's vectors, where type 1 is dense and 0 is sparse.
+VECTOR_TYPE = pa.struct(
+    [("type", pa.int8()), ("size", pa.int32()), ("indices", pa.list_(pa.int32())), ("values", pa.list_(pa.float64()))]
+)
 
 
 @dataclass(frozen=True)
@@ -91,8 +94,8 @@ def _values(title: str, array: pa.Array) -> Values:
     _check_no_nulls(title, array)
     if pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
         return array.to_numpy(zero_copy_only=False)
-    if pa.types.is_struct(array.type) and [field.name for field in array.type] == _VECTOR_FIELDS:
-        return _vectors(title, array)
+    if is_vector(array.type):
+        return read_vectors(title, array)
     shape: list[int] = []
     rows = len(array)
     while isinstance(array, _LISTS) and len(array):
@@ -130,7 +133,11 @@ def _numbers(title: str, array: pa.Array) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
-def _vectors(title: str, array: pa.StructArray) -> Values:
+def is_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and [field.name for field in kind] == [field.name for field in VECTOR_TYPE]
+
+
+def read_vectors(title: str, array: pa.StructArray) -> Values:
     dense = array.field("type").to_numpy() == 1
     lengths = array.field("values").value_lengths().to_numpy()
     values = _elements(title, array.field("values")).to_numpy()

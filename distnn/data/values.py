@@ -73,11 +73,11 @@ def to_sparse(values: Values) -> SparseRows:
     return SparseRows(offsets, indices.astype(np.int32), matrix[rows, indices].astype(np.float32), matrix.shape[1])
 
 
-def to_dense(values: Values, shape: tuple[int, ...]) -> np.ndarray:
+def to_dense(values: Values, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
     """The rows as an array, where sparse rows take `shape`."""
     if isinstance(values, np.ndarray):
         return values
-    matrix = np.zeros(values.shape, np.float32)
+    matrix: np.ndarray = np.zeros(values.shape, dtype)
     matrix[row_of_each(values.offsets), values.indices] = values.values
     return matrix.reshape(len(matrix), *shape)
 

@@ -26,6 +26,12 @@ def save(model: Module, path: storage.Location) -> None:
     """Writes the network and its weights to a path or URI, atomically. Gradients and optimizer state are left out."""
     if not isinstance(model, Module):
         raise TypeError(f"save takes a Module and then a path, but its first argument is a {type(model).__name__}.")
+    content = to_bytes(model)
+    with storage.write_atomically(path) as file:
+        file.write(content)
+
+
+def to_bytes(model: Module) -> bytes:
     objects, arrays = (_WEIGHTS_ALONE, model.state_dict()) if isinstance(model, TorchModule) else describe(model)
     content = pack(json.dumps({"version": VERSION, "objects": objects}, separators=(",", ":")), arrays)
     if (header_bytes := int.from_bytes(content[:8], "little")) > MAX_HEADER_BYTES:
@@ -33,8 +39,7 @@ def save(model: Module, path: storage.Location) -> None:
             f"The model's attributes take {header_bytes:,} bytes to describe, and the limit is {MAX_HEADER_BYTES:,}. "
             "Keep long lists of numbers as arrays."
         )
-    with storage.write_atomically(path) as file:
-        file.write(content)
+    return content
 
 
 def load(path: storage.Location, *, module: Any = None) -> Module:
@@ -55,6 +60,11 @@ def load(path: storage.Location, *, module: Any = None) -> Module:
     model = module if isinstance(module, TorchModule) else TorchModule(module)
     model.load_state_dict(arrays)
     return model
+
+
+def from_file(file: Any) -> Module:
+    """The text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
+    return rebuild(*_unpack(file))
 
 
 def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:

@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distnn.data.arrow import ColumnRoles
+from distnn.data.arrow import VECTOR_TYPE, ColumnRoles
 from distnn.data.local import plain_errors
 from distnn.data.readers import InputShape, input_shapes
 
@@ -37,7 +37,7 @@ def select_columns(
         fields[origin] = paths[0]
     with plain_errors():
         roles = ColumnRoles(features, input_shapes(input_shape, len(features)), labels, weight_col, origin)
-    return roles, [_plain(fields[name]).alias(f"column{index}") for index, name in enumerate(roles.names)]
+    return roles, [plain_column(fields[name]).alias(f"column{index}") for index, name in enumerate(roles.names)]
 
 
 def _column(name: str) -> Column:
@@ -53,7 +53,7 @@ def _names(given: Names | None) -> tuple[str, ...]:
     return names
 
 
-def _checked_field(df: DataFrame, name: str, argument: str) -> T.StructField:
+def find_field(df: DataFrame, name: str, argument: str) -> T.StructField:
     fields = df.schema.fields
     found = [field for field in fields if field.name == name]
     found = found or [field for field in fields if field.name.lower() == name.lower()]
@@ -61,21 +61,30 @@ def _checked_field(df: DataFrame, name: str, argument: str) -> T.StructField:
         raise ValueError(f"The DataFrame has no column '{name}'. Set {argument} to one of {df.columns}.")
     if len(found) > 1:
         raise ValueError(f"The DataFrame has {len(found)} columns named '{name}'. Drop or rename all but one.")
-    kind = element = found[0].dataType
+    return found[0]
+
+
+def _checked_field(df: DataFrame, name: str, argument: str) -> T.StructField:
+    field = find_field(df, name, argument)
+    kind = element = field.dataType
     while isinstance(element, T.ArrayType):
         element = element.elementType
-    if not (isinstance(element, T.NumericType | T.BooleanType) or isinstance(kind, T.BinaryType) or _is_vector(kind)):
+    if not (isinstance(element, T.NumericType | T.BooleanType) or isinstance(kind, T.BinaryType) or is_vector(kind)):
         fix = "Number its values with StringIndexer" if isinstance(kind, T.StringType) else "Cast or encode it"
         raise TypeError(
             f"Column '{name}' has the type {kind.simpleString()}, but {argument} takes numbers, arrays of numbers, "
             f"vectors or binary. {fix} first."
         )
-    return found[0]
+    return field
 
 
-def _is_vector(kind: T.DataType) -> bool:
+def is_vector(kind: T.DataType) -> bool:
+    """Spark's vector, or the struct that it unwraps to."""
+    if isinstance(kind, T.StructType):
+        return kind.names == [field.name for field in VECTOR_TYPE]
     return isinstance(kind, T.UserDefinedType) and type(kind).__name__ == "VectorUDT"
 
 
-def _plain(field: T.StructField) -> Column:
-    return F.unwrap_udt(_column(field.name)) if _is_vector(field.dataType) else _column(field.name)
+def plain_column(field: T.StructField) -> Column:
+    column = _column(field.name)
+    return F.unwrap_udt(column) if isinstance(field.dataType, T.UserDefinedType) else column
