@@ -1,0 +1,125 @@
+"""What is kept of a column while its rows go by. A sketch is bounded, and merges to the same bits in any order."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from distnn.data.columns import ragged
+from distnn.data.table import cells
+from distnn.data.values import Values, to_dense
+from distnn.kernels.sparse import SparseRows
+
+SAMPLE_SIZE = 2048
+MAX_COUNTED = 50_000
+NARROW = 256  # Up to this size, a vector's elements are treated as columns of numbers.
+
+
+@dataclass(frozen=True, eq=False)
+class NumberSketch:
+    """The distinct values with the least hashes, sorted, and their exact counts: a fair sample, with no randomness."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    least: float
+    greatest: float
+    missing: int
+
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> NumberSketch:
+        present = numbers[~np.isnan(numbers)]
+        sample = _sampled(*np.unique(present, return_counts=True))
+        return cls(*sample, present.min(initial=np.inf), present.max(initial=-np.inf), len(numbers) - len(present))
+
+    def merge(self, other: NumberSketch) -> NumberSketch:
+        values, places = np.unique(np.concatenate([self.values, other.values]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([self.counts, other.counts])).astype(np.int64)
+        ends = min(self.least, other.least), max(self.greatest, other.greatest)
+        return NumberSketch(*_sampled(values, counts), *ends, self.missing + other.missing)
+
+
+@dataclass(frozen=True)
+class CategorySketch:
+    """Exact counts, or None once there are over `MAX_COUNTED` values. `text` is False for numbers and booleans."""
+
+    counts: Counter[str] | None
+    missing: int
+    text: bool
+
+    @classmethod
+    def of(cls, texts: pa.Array, text: bool) -> CategorySketch:
+        values, counts = texts.drop_null().value_counts().flatten()
+        return cls(_bounded(Counter(dict(zip(values.to_pylist(), counts.to_pylist())))), texts.null_count, text)
+
+    def merge(self, other: CategorySketch) -> CategorySketch:
+        counts = None if self.counts is None or other.counts is None else _bounded(self.counts + other.counts)
+        return CategorySketch(counts, self.missing + other.missing, self.text or other.text)
+
+
+@dataclass(frozen=True, eq=False)
+class VectorSketch:
+    """A sketch of each element of a narrow vector, or the range of each element of a wide one."""
+
+    name: str
+    size: int | None = None  # Unknown while every row has been null.
+    elements: tuple[NumberSketch, ...] = ()
+    ranges: np.ndarray | None = None  # The least values, then the greatest.
+    nulls: int = 0
+
+    @classmethod
+    def of(cls, name: str, array: pa.Array) -> VectorSketch:
+        _, rows = cells.vectors(name, array)
+        if rows is None:
+            return cls(name, nulls=array.null_count)
+        size = rows.shape[1]
+        if size > NARROW:
+            return cls(name, size, ranges=_ranges(name, rows), nulls=array.null_count)
+        return cls(name, size, tuple(map(NumberSketch.of, dense(name, rows).T)), nulls=array.null_count)
+
+    def merge(self, other: VectorSketch) -> VectorSketch:
+        nulls = self.nulls + other.nulls
+        if self.size is None or other.size is None:
+            known = other if self.size is None else self
+            return VectorSketch(self.name, known.size, known.elements, known.ranges, nulls)
+        if self.size != other.size:
+            raise ragged(f"Column '{self.name}'", (self.size,), (other.size,))
+        if self.ranges is None or other.ranges is None:
+            elements = tuple(map(NumberSketch.merge, self.elements, other.elements))
+            return VectorSketch(self.name, self.size, elements, nulls=nulls)
+        ranges = np.stack([np.fmin(self.ranges[0], other.ranges[0]), np.fmax(self.ranges[1], other.ranges[1])])
+        return VectorSketch(self.name, self.size, ranges=ranges, nulls=nulls)
+
+
+def dense(name: str, rows: Values) -> np.ndarray:
+    """Vectors as float64, with NaN for what is missing."""
+    matrix = to_dense(rows, rows.shape[1:], np.float64)
+    return cells.numbers(name, pa.array(matrix.ravel())).reshape(matrix.shape)
+
+
+def _ranges(name: str, rows: Values) -> np.ndarray:
+    if not isinstance(rows, SparseRows):
+        matrix = dense(name, rows)
+        return np.stack([np.fmin.reduce(matrix), np.fmax.reduce(matrix)])
+    count, size = rows.shape
+    ranges = np.tile(np.where(np.bincount(rows.indices, minlength=size) < count, 0, np.nan), (2, 1))
+    values = cells.numbers(name, pa.array(rows.values))
+    np.fmin.at(ranges[0], rows.indices, values)
+    np.fmax.at(ranges[1], rows.indices, values)
+    return ranges
+
+
+def _sampled(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if len(values) <= SAMPLE_SIZE:
+        return values, counts
+    hashes = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)  # SplitMix64, which has no collisions.
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    kept = np.sort(np.argpartition(hashes, SAMPLE_SIZE)[:SAMPLE_SIZE])
+    return values[kept], counts[kept]
+
+
+def _bounded(counts: Counter[str]) -> Counter[str] | None:
+    return counts if len(counts) <= MAX_COUNTED else None

@@ -1,0 +1,192 @@
+"""From an estimator's Params and a DataFrame to a fitted stage."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import Any
+
+import numpy as np
+from pyspark.sql import DataFrame
+from xxhash import xxh3_64_hexdigest
+
+from distnn import nn, storage
+from distnn.callbacks import EarlyStopping
+from distnn.data.columns import DataError
+from distnn.data.local import plain_errors
+from distnn.data.readers import input_shapes
+from distnn.data.table.encoder import Encoder, PlainColumns
+from distnn.data.table.scale import moments
+from distnn.data.table.survey import Survey, TableRoles
+from distnn.data.table.targets import Classes, Quantity, Target
+from distnn.interop.stage import FittedStage, run_network
+from distnn.interop.torch_module import TorchModule
+from distnn.models.tabular import TabularNetwork
+from distnn.nn.random import drawing_from
+from distnn.spark import stage_rows
+from distnn.spark.frames import find_field
+from distnn.spark.shipping import is_connect
+from distnn.spark.stage_columns import indexed_count, label_type, split_validation, table_roles
+from distnn.spark.trainer import SparkTrainer
+from distnn.train import defaults, snapshot
+from distnn.train.history import History
+from distnn.train.recipe import as_list
+
+_FOR_BUILT_NETWORKS = ("hiddenLayers", "dropout", "categoricalCols", "maxCategories")
+_FOR_OWN_NETWORKS = ("inputShape", "transforms", "augment")
+_SET_BY_PARAMS = {"batch_size", "replicas", "seed", "transform", "augment", "checkpoint_dir"}
+
+
+def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage, History]:
+    _check_settings(stage, df)
+    roles = table_roles(df, stage, classifies)
+    training, validation = split_validation(df, stage.getValidationIndicatorCol())
+    with plain_errors():
+        found = everything = stage_rows.survey(training, roles, "training")
+        if validation is not None:
+            everything = found.merge(stage_rows.survey(validation, roles, "validation"))
+        target = _classes(df, roles, everything) if classifies else _quantity(stage, roles, found)
+        if stage.getModel() is None:
+            network, encoder = _built_network(stage, training, roles, found, target)
+        else:
+            network, encoder, target = _own_network(stage, roles, found, target, everything)
+        loss = _class_loss(stage, target, found) if isinstance(target, Classes) else nn.MSELoss()
+    if isinstance(network, TorchModule) and network.loss is not None:
+        if "classWeight" in stage._changed():
+            raise ValueError(
+                "The TorchModule has a loss of its own, which classWeight cannot change. Drop one of them."
+            )
+        loss = network.loss
+
+    batch_size = stage.getBatchSize() or defaults.batch_size(found.rows)
+    epochs = stage.getEpochs() or defaults.epochs(found.rows, batch_size)
+    decay = stage.getWeightDecay()
+    if decay is None:
+        decay = defaults.weight_decay(found.rows) if stage.getModel() is None else defaults.USUAL_WEIGHT_DECAY
+    options = {"metrics": _metrics(target), **(stage.getTrainerOptions() or {})}
+    if validation is not None:
+        options["callbacks"] = [*as_list(options.get("callbacks")), EarlyStopping(patience=stage.getPatience())]
+    trainer = SparkTrainer(
+        network,
+        loss,
+        defaults.optimizer(stage.getLearningRate(), decay, epochs),
+        batch_size=batch_size,
+        replicas=stage.getReplicas(),
+        seed=stage.getSeed(),
+        transform=stage.getTransforms(),
+        augment=stage.getAugment(),
+        checkpoint_dir=stage.getCheckpointDir() and _run_folder(stage, network, roles, training, validation),
+        **options,
+    )
+    rows, columns = stage_rows.encoded(training, roles, encoder, target)
+    held_out = None if validation is None else stage_rows.encoded(validation, roles, encoder, target)[0]
+    history = trainer.fit(rows, epochs, held_out, **columns, input_shape=stage.getInputShape())
+    settings = stage._output_cols(), roles.handle_invalid
+    return FittedStage(network.eval(), list(roles.features), history.epochs, encoder, target, *settings), history
+
+
+def _check_settings(stage: Any, df: DataFrame) -> None:
+    name = type(stage).__name__
+    if not hasattr(type(df), "sparkSession"):
+        raise TypeError(f"{name}.fit takes a Spark DataFrame, not a {type(df).__name__}. Use spark.createDataFrame.")
+    if is_connect(df.sparkSession):
+        raise RuntimeError(
+            f"{name}.fit needs RDDs, which Spark Connect does not have. Fit in a classic session, for example through "
+            "spark-submit. A saved model loads and transforms over Spark Connect."
+        )
+    if df.isStreaming:
+        raise ValueError("The training data is a stream, which has no end. Write it to a table first.")
+    given = stage._changed()
+    if stage.getModel() is None and (unused := given.intersection(_FOR_OWN_NETWORKS)):
+        raise ValueError(f"{min(unused)} applies to a network of your own. Pass one as model=, or leave it out.")
+    if stage.getModel() is not None and (unused := given.intersection(_FOR_BUILT_NETWORKS)):
+        raise ValueError(f"{min(unused)} shapes the network that is built from the columns. With model=, leave it out.")
+    if "patience" in given and not stage.getValidationIndicatorCol():
+        raise ValueError("patience needs validation rows. Mark some in a boolean column, as validationIndicatorCol.")
+    if doubled := _SET_BY_PARAMS.intersection(stage.getTrainerOptions() or {}):
+        raise ValueError(f"trainerOptions sets {min(doubled)!r}, which has a Param of its own. Set that instead.")
+
+
+def _classes(df: DataFrame, roles: TableRoles, found: Survey) -> Classes:
+    field = find_field(df, roles.label, "labelCol")
+    classes = Classes.of(roles.label, found.sketches[roles.label].counts, label_type(field), indexed_count(field))
+    if classes.outputs < 2:
+        raise DataError(f"Column '{roles.label}' holds only the label {classes.values[0]!r}. A classifier needs two.")
+    return classes
+
+
+def _quantity(stage: Any, roles: TableRoles, found: Survey) -> Quantity:
+    """A user's network gives the label as it is."""
+    return Quantity(roles.label, *(moments(found.sketches[roles.label]) if stage.getModel() is None else ()))
+
+
+def _built_network(stage: Any, df: DataFrame, roles: TableRoles, found: Survey, target: Target) -> tuple[Any, Encoder]:
+    frequent = stage_rows.frequent_values(df, roles, found, stage.getMaxCategories())
+    encoder, ramp_means = found.encoder(roles, stage.getMaxCategories(), frequent)
+    if not (encoder.number_count or encoder.id_counts or encoder.wide_sizes):
+        raise DataError(f"The features {encoder.names} are empty, or the same in every row. There is nothing to learn.")
+    inputs = encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes
+    with drawing_from(stage.getSeed()):
+        return TabularNetwork(*inputs, stage.getHiddenLayers(), stage.getDropout(), target.outputs), encoder
+
+
+def _own_network(
+    stage: Any, roles: TableRoles, found: Survey, target: Target, everything: Survey
+) -> tuple[Any, Encoder, Target]:
+    """A copy of the user's, tried on one row. If labels are numbers, they index its outputs."""
+    network, names = copy.deepcopy(stage.getModel()), list(roles.features)
+    try:
+        inspect.signature(network.forward).bind(*names)
+    except TypeError:
+        if not stage.getTransforms():
+            raise DataError(
+                f"Each of the {len(names)} feature columns is one input of the model, but its forward takes "
+                f"{inspect.signature(network.forward)}. To pass them as one, join them with VectorAssembler."
+            ) from None
+    encoder = PlainColumns(names, input_shapes(stage.getInputShape(), len(names)), as_list(stage.getTransforms()))
+    outputs = run_network(network, encoder, found.example, roles.origin).shape[1]
+    if isinstance(target, Classes) and target.numeric and outputs > 1:
+        labels = map(int, everything.sketches[roles.label].counts)
+        if strays := [label for label in labels if not 0 <= label < outputs]:
+            raise DataError(
+                f"Column '{roles.label}' holds {max(strays)}, but the model has {outputs} outputs, so labels run from "
+                f"0 to {outputs - 1}. Renumber them, or cast them to string."
+            )
+        target = Classes(target.name, list(map(type(target.values[0]), range(outputs))))
+    if outputs != target.outputs:
+        raise DataError(f"Column '{roles.label}' needs a model with {target.outputs} outputs, but it has {outputs}.")
+    return network, encoder, target
+
+
+def _class_loss(stage: Any, classes: Classes, found: Survey) -> nn.Loss:
+    weights, texts = stage.getClassWeight(), classes.texts.to_pylist()
+    if weights == "balanced":
+        counts = found.sketches[classes.name].counts
+        weights = [found.rows / (len(counts) * counts[text]) if counts[text] else 1.0 for text in texts]
+    elif isinstance(weights, dict):
+        if strays := sorted(weights.keys() - texts):
+            raise DataError(f"classWeight has the label {strays[0]!r}, but the labels are {classes.values!r:.200}.")
+        weights = [weights.get(text, 1.0) for text in texts]
+    elif weights is not None and len(weights) != len(texts):
+        raise DataError(f"classWeight has {len(weights)} weights, but the labels are {classes.values!r:.200}.")
+    return nn.CrossEntropyLoss(None if weights is None else np.array(weights))
+
+
+def _metrics(target: Target) -> list[str]:
+    """R² alone means the same for a rescaled label."""
+    return ["r2"] if isinstance(target, Quantity) else ["accuracy", "auc"] if target.outputs == 2 else ["accuracy"]
+
+
+def _run_folder(stage: Any, network: nn.Module, roles: TableRoles, *frames: DataFrame | None) -> str:
+    """Each set of Params and rows has its own, as a CrossValidator fits many with one `checkpointDir`."""
+    aside = ("model", "trainerOptions", "checkpointDir", "transforms", "augment")
+    facts = sorted(
+        (param.name, repr(value)) for param, value in stage.extractParamMap().items() if param.name not in aside
+    )
+    steps = [
+        getattr(step, "__qualname__", step) for step in as_list(stage.getTransforms()) + as_list(stage.getAugment())
+    ]
+    rows = [stage_rows.checksum(df, roles) for df in frames if df is not None]
+    weights = snapshot.checksum([parameter.forward for parameter in network.parameters()])
+    name = xxh3_64_hexdigest(repr((facts, steps, rows, network, weights)).encode())
+    return storage.join(stage.getCheckpointDir(), name)

@@ -1,0 +1,134 @@
+"""Spark ML's estimators, on raw columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyspark import keyword_only
+from pyspark.ml import Estimator
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import DataFrame
+
+from distnn import storage
+from distnn.data.batch import Transform
+from distnn.data.readers import InputShape
+from distnn.interop import stage_format
+from distnn.nn.module import Module
+from distnn.spark.stage_files import StageReader, StageWriter
+from distnn.spark.stage_fit import fit_stage
+from distnn.spark.stage_models import NeuralClassifierModel, NeuralRegressorModel
+from distnn.spark.stage_params import ClassifierParams, EstimatorParams
+
+_STEPS = ("transforms", "augment")
+
+
+class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
+    _input_kwargs: dict[str, Any]
+
+    def setParams(self, **params: Any) -> Any:
+        """Sets any of the constructor's arguments."""
+        return self._set(**params)
+
+    def _model_of(self, kind: type, df: DataFrame) -> Any:
+        model = kind(*fit_stage(self, df, classifies=kind is NeuralClassifierModel))
+        return self._copyValues(model._resetUid(self.uid))
+
+    def write(self) -> StageWriter:
+        steps = {name: stage_format.describe_transforms(self._value(name) or []) for name in _STEPS}
+        return StageWriter(self, stage_format.pack(steps, self.getModel()), aside=("model", *_STEPS))
+
+    @classmethod
+    def read(cls) -> StageReader:
+        return StageReader(cls, cls._from_parts)
+
+    @classmethod
+    def _from_parts(cls, parts: list[stage_format.Part]) -> Any:
+        saved, network = stage_format.unpack(parts)
+        objects = {name: stage_format.rebuild_transforms(saved[name]) for name in _STEPS if saved[name]}
+        return cls().setParams(**objects, **({} if network is None else {"model": network}))
+
+
+class NeuralClassifier(NeuralEstimator, ClassifierParams):
+    """Trains a network to tell classes apart. Labels are whole numbers, booleans or strings.
+
+    Without `model`, it encodes the columns of `featuresCol` and builds a network for them. With one, it trains a copy,
+    which takes each column as an input and returns a logit for each class. `explainParams()` describes every argument.
+    """
+
+    @keyword_only
+    def __init__(
+        self,
+        *,
+        featuresCol: str | Sequence[str] = "features",
+        labelCol: str = "label",
+        model: Module | None = None,
+        hiddenLayers: Sequence[int] = (128, 64),
+        dropout: float = 0.1,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float = 0.004,
+        weightDecay: float | None = None,
+        replicas: int | None = None,
+        seed: int = 0,
+        categoricalCols: Sequence[str] = (),
+        maxCategories: int = 10_000,
+        handleInvalid: str = "keep",
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        patience: int = 3,
+        checkpointDir: storage.Location | None = None,
+        inputShape: InputShape = None,
+        transforms: Sequence[Transform] | None = None,
+        augment: Sequence[Transform] | None = None,
+        trainerOptions: Mapping[str, Any] | None = None,
+        predictionCol: str = "prediction",
+        classWeight: str | Sequence[float] | Mapping[Any, float] | None = None,
+        rawPredictionCol: str = "rawPrediction",
+        probabilityCol: str = "probability",
+        predictedLabelCol: str = "predictedLabel",
+        indexedLabelCol: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.setParams(**self._input_kwargs)
+
+    def _fit(self, dataset: DataFrame) -> NeuralClassifierModel:
+        return self._model_of(NeuralClassifierModel, dataset)
+
+
+class NeuralRegressor(NeuralEstimator):
+    """Trains a network to predict a number, by least squares. Columns and `model` are as for `NeuralClassifier`."""
+
+    @keyword_only
+    def __init__(
+        self,
+        *,
+        featuresCol: str | Sequence[str] = "features",
+        labelCol: str = "label",
+        model: Module | None = None,
+        hiddenLayers: Sequence[int] = (128, 64),
+        dropout: float = 0.1,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float = 0.004,
+        weightDecay: float | None = None,
+        replicas: int | None = None,
+        seed: int = 0,
+        categoricalCols: Sequence[str] = (),
+        maxCategories: int = 10_000,
+        handleInvalid: str = "keep",
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        patience: int = 3,
+        checkpointDir: storage.Location | None = None,
+        inputShape: InputShape = None,
+        transforms: Sequence[Transform] | None = None,
+        augment: Sequence[Transform] | None = None,
+        trainerOptions: Mapping[str, Any] | None = None,
+        predictionCol: str = "prediction",
+    ) -> None:
+        super().__init__()
+        self.setParams(**self._input_kwargs)
+
+    def _fit(self, dataset: DataFrame) -> NeuralRegressorModel:
+        return self._model_of(NeuralRegressorModel, dataset)
