@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["tests.sessions"]
+
 # An S3 client must never look for credentials anywhere but in the test that starts it.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)

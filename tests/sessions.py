@@ -40,7 +40,7 @@ class Sessions:
 def sessions(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Workers import the test modules, for the layers and functions that those define.
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         sessions = Sessions(tmp_path_factory.mktemp("spark"))
         yield sessions
         sessions.stop()
