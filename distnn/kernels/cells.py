@@ -6,7 +6,7 @@ the hidden state, then an LSTM's cell state. A row whose length is not above `ti
 
 from typing import Any
 
-from distnn.kernels.jit import inline, kernel
+from distnn.kernels.jit import inline
 from distnn.kernels.memory import Array
 from distnn.kernels.smooth import sigmoid, tanh
 from distnn.kernels.vectors import LANES, advance, fma, load_first, pointer, splat, store_first
@@ -49,7 +49,7 @@ def _rest(before: Array, after: Array, output: Array, row: int) -> None:
             _put(_row(after, at), 0, unit, units, _get(_row(before, at), 0, unit, units))
 
 
-@kernel
+@inline
 def lstm_step(
     gates: Array, mixed: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
 ) -> None:
@@ -75,7 +75,7 @@ def lstm_step(
             _put(_row(output, row), 0, unit, units, hidden)
 
 
-@kernel
+@inline
 def lstm_step_adjoint(saved: Any, by_output: Array, by_state: Array, changes: Any, lengths: Array, time: int) -> None:
     """Fills the gradients of both products, and their sums over the rows.
 
@@ -104,7 +104,7 @@ def lstm_step_adjoint(saved: Any, by_output: Array, by_state: Array, changes: An
             _put(by_hidden, 0, unit, units, splat(0.0))
 
 
-@kernel
+@inline
 def gru_step(
     gates: Array, mixed: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
 ) -> None:
@@ -132,7 +132,7 @@ def gru_step(
             _put(_row(output, row), 0, unit, units, hidden)
 
 
-@kernel
+@inline
 def gru_step_adjoint(saved: Any, by_output: Array, by_state: Array, changes: Any, lengths: Array, time: int) -> None:
     """As `lstm_step_adjoint`."""
     (gates, mixed, before, _), (by_gates, by_mixed, sums), one = saved, changes, splat(1.0)

@@ -4,17 +4,18 @@ Only the state's product waits for the step before. The input's, and both weight
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from distnn.kernels import cells, tiles
-from distnn.kernels.dense import multiply, thread
+from distnn.kernels.cells import gru_step, gru_step_adjoint, lstm_step, lstm_step_adjoint
+from distnn.kernels.jit import kernel
 from distnn.kernels.layout import in_order, memory_of
 from distnn.kernels.memory import FLOAT, Array, empty
-from distnn.kernels.product import Groups, Part, Product, table
-from distnn.kernels.vectors import LANES
+from distnn.kernels.panels import in_panels, multiply_matrices, multiply_panels
 
-_PANEL = 4 * LANES
+_DEPTH_BLOCK = 512  # Rows that are added to a weight's gradient at a time.
 
 
 class Recurrence:
@@ -26,68 +27,85 @@ class Recurrence:
     def __init__(
         self, x: Array, state: Array, weights: tuple[Array, Array], biases: Array, lengths: Array, reverse: bool
     ) -> None:
-        (steps, rows, features), (parts, _, units) = x.shape, state.shape
-        self._weights, self._lengths, self._is_lstm = weights, lengths, parts == 2
-        self._times = range(steps)[::-1] if reverse else range(steps)
-        self._x = memory_of(x, (0, 1, 2)).reshape(steps * rows, features)
-        self._gates = multiply(self._x, weights[0].T).reshape(steps, rows, -1)
+        (steps, rows, _), (parts, _, units), width = x.shape, state.shape, len(weights[0])
+        self._weights, self._is_lstm, self._x = weights, parts == 2, _matrix(x)
+        self._order = np.arange(steps)[:: -1 if reverse else 1].copy(), lengths
+        gates, states = empty((steps, rows, width)), empty((steps + 1, parts, rows, units))
         # An LSTM's adjoint does not read the state's product, so one buffer serves all steps.
-        self._mixed = [empty(self._gates.shape[1:])] * steps if self._is_lstm else list(empty(self._gates.shape))
-        states = empty((steps + 1, parts, rows, units))
-        self._before, self._after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
-        self._before[self._times[0]] = state
-        self.result = empty((steps + parts, rows, units))
+        mixed = empty((1 if self._is_lstm else steps, rows, width))
+        before, after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
+        self._saved, self.result = (gates, mixed, before, after), empty((steps + parts, rows, units))
 
-        mix, step = _RepeatedProduct(rows, weights[1].T), cells.lstm_step if self._is_lstm else cells.gru_step
-        for time in self._times:
-            before, mixed = self._before[time], self._mixed[time]
-            mix(before, mixed)
-            step(self._gates[time], mixed, biases, before, self._after[time], self.result[time], lengths, time)
-        self.result[steps:] = self._after[self._times[-1]]
+        before[-1 if reverse else 0] = state
+        multiply_matrices(self._x, in_panels(weights[0].T), _matrix(gates), False)
+        _forward(self._is_lstm)(self._saved, in_panels(weights[1].T), biases, self.result, *self._order)
+        self.result[steps:] = after[0 if reverse else -1]
 
     def adjoints(self, gradient: Array, wants_input: bool) -> list[Array | None]:
         """The gradients of `x`, the state, both weights and both biases."""
-        (steps, rows, width), (input_weight, hidden_weight) = self._gates.shape, self._weights
-        gradient = memory_of(gradient, (0, 1, 2)).reshape(gradient.shape)
-        by_state, by_gates, sums = gradient[steps:].copy(), empty(self._gates.shape), np.zeros((steps, 2, width), FLOAT)
-        by_mixed = by_gates if self._is_lstm else empty(by_gates.shape)
+        (gates, _, before, _), (input_weight, hidden_weight) = self._saved, self._weights
+        (steps, rows, width), gradient = gates.shape, _matrix(gradient).reshape(gradient.shape)
+        by_state, by_gates, sums = gradient[steps:].copy(), empty(gates.shape), np.zeros((steps, 2, width), FLOAT)
+        by_mixed = by_gates if self._is_lstm else empty(gates.shape)
+        changes = by_gates, by_mixed, sums
+        _backward(self._is_lstm)(self._saved, in_panels(hidden_weight), gradient, by_state, changes, *self._order)
 
-        unmix = _RepeatedProduct(rows, hidden_weight)
-        step = cells.lstm_step_adjoint if self._is_lstm else cells.gru_step_adjoint
-        for time in reversed(self._times):
-            saved = self._gates[time], self._mixed[time], self._before[time], self._after[time]
-            step(saved, gradient[time], by_state, (by_gates[time], by_mixed[time], sums[time]), self._lengths, time)
-            unmix(by_mixed[time], by_state, add=True)
-
-        by_gates, by_mixed, by_biases = by_gates.reshape(-1, width), by_mixed.reshape(-1, width), sums.sum(0)
-        hidden = memory_of(self._before[:, 0], (0, 1, 2)).reshape(steps * rows, -1)
-        return [
-            multiply(by_gates, input_weight).reshape(steps, rows, -1) if wants_input else None,
-            by_state,
-            # Transposed, so that the wide operand is read along its rows.
-            in_order(multiply(self._x.T, by_gates).T, (0, 1)),
-            in_order(multiply(hidden.T, by_mixed).T, (0, 1)),
-            by_biases[0],
-            by_biases[0 if self._is_lstm else 1],
-        ]
+        by_input, hidden, by_biases = None, _matrix(before[:, 0]), sums.sum(0)
+        if wants_input:
+            by_input = empty((steps, rows, self._x.shape[1]))
+            multiply_matrices(_matrix(by_gates), in_panels(input_weight), _matrix(by_input), False)
+        if self._is_lstm:
+            by_weights = _weight_gradients(by_gates, self._x, hidden)
+        else:
+            by_weights = _weight_gradients(by_gates, self._x) + _weight_gradients(by_mixed, hidden)
+        return [by_input, by_state, *by_weights, by_biases[0], by_biases[0 if self._is_lstm else 1]]
 
 
-class _RepeatedProduct:
-    """Multiplies many matrices of `rows` rows by `b`, which is laid out once in the order in which it is read."""
-
-    def __init__(self, rows: int, b: Array) -> None:
-        depth, columns = b.shape
-        b, panels = memory_of(b, (0, 1)).reshape(b.shape), empty((-(-columns // _PANEL), depth, _PANEL))
-        for panel, left in zip(panels, range(0, columns, _PANEL)):
-            panel[:, : columns - left] = b[:, left : left + _PANEL]
-        self._panels, self._product, self._room = panels.ravel(), _product(rows, depth, columns), thread.room
-
-    def __call__(self, a: Array, c: Array, add: bool = False) -> None:
-        self._product(a.ravel(), self._panels, c.ravel(), self._room, add=add)
+def _matrix(array: Array) -> Array:
+    return memory_of(array, tuple(range(array.ndim))).reshape(-1, array.shape[-1])
 
 
-@functools.lru_cache(512)
-def _product(rows: int, depth: int, columns: int) -> Product:
-    in_panels = table((range(-(-columns // _PANEL)), depth * _PANEL, _PANEL), (range(_PANEL), 1, 1))[:, :columns]
-    part = Part(table((range(rows), depth, columns)), table((range(depth), 1, _PANEL)), in_panels)
-    return Product(tiles.LANES_ALONG_COLUMNS, [part], Groups())
+def _weight_gradients(gradient: Array, *inputs: Array) -> list[Array]:
+    """`gradient.T @ x` for each input, computed transposed, so that the wide operand is laid out once for all."""
+    gradient = _matrix(gradient)
+    totals = [empty((x.shape[1], gradient.shape[1])) for x in inputs]
+    for top in range(0, len(gradient), _DEPTH_BLOCK):
+        panels = in_panels(gradient[top : top + _DEPTH_BLOCK])
+        for x, total in zip(inputs, totals):
+            multiply_matrices(_matrix(x[top : top + _DEPTH_BLOCK].T), panels, total, top > 0)
+    return [in_order(total.T, (0, 1)) for total in totals]
+
+
+@functools.cache
+def _forward(is_lstm: int) -> Callable[..., None]:
+    @kernel
+    def run(saved: Any, weight: Array, biases: Array, outputs: Array, times: Array, lengths: Array) -> None:
+        gates, mixed, before, after = saved
+        for time in times:
+            mix = mixed[time % len(mixed)]
+            multiply_panels(before[time, 0], weight, mix, False)
+            if is_lstm:
+                lstm_step(gates[time], mix, biases, before[time], after[time], outputs[time], lengths, time)
+            else:
+                gru_step(gates[time], mix, biases, before[time], after[time], outputs[time], lengths, time)
+
+    return run
+
+
+@functools.cache
+def _backward(is_lstm: int) -> Callable[..., None]:
+    @kernel
+    def run(
+        saved: Any, weight: Array, by_outputs: Array, by_state: Array, changes: Any, times: Array, lengths: Array
+    ) -> None:
+        (gates, mixed, before, after), (by_gates, by_mixed, sums) = saved, changes
+        for time in times[::-1]:
+            now = gates[time], mixed[time % len(mixed)], before[time], after[time]
+            results = by_gates[time], by_mixed[time], sums[time]
+            if is_lstm:
+                lstm_step_adjoint(now, by_outputs[time], by_state, results, lengths, time)
+            else:
+                gru_step_adjoint(now, by_outputs[time], by_state, results, lengths, time)
+            multiply_panels(by_mixed[time], weight, by_state[0], True)
+
+    return run

@@ -1,0 +1,74 @@
+"""A matrix product for other kernels to call, whose right operand is used so often that it pays to lay it out first.
+
+It reads no tables and packs nothing as it goes, which makes it a fifth faster than `Product` on a recurrence's shapes.
+"""
+
+from distnn.kernels.jit import inline, kernel
+from distnn.kernels.layout import memory_of
+from distnn.kernels.memory import Array, empty
+from distnn.kernels.tiles import add_outer_product
+from distnn.kernels.vectors import (
+    LANES,
+    REGISTERS,
+    advance,
+    load,
+    load_first,
+    local,
+    opaque,
+    pointer,
+    splat,
+    store,
+    store_first,
+)
+
+PANEL = 2 * LANES
+_HEIGHT = 8 if REGISTERS == 32 else 4
+_SUMS = 2 * _HEIGHT
+_ROW_BLOCK = 64  # These rows of a stay in cache while all the panels pass.
+
+
+def in_panels(b: Array) -> Array:
+    """A (depth, columns) matrix as (panels, depth, PANEL), with zeros after the last column."""
+    panels = empty((-(-b.shape[1] // PANEL), len(b), PANEL))
+    _pack(memory_of(b, (0, 1)).reshape(b.shape), panels)
+    return panels
+
+
+@kernel
+def _pack(b: Array, panels: Array) -> None:
+    depth, columns = b.shape
+    for top in range(0, depth, 8):
+        for left in range(0, columns, PANEL):
+            for k in range(top, min(top + 8, depth)):
+                for n in range(0, PANEL, LANES):
+                    values = load_first(pointer(b), k * columns + left + n, columns - left - n)
+                    store(pointer(panels), left * depth + k * PANEL + n, values)
+
+
+@kernel
+def multiply_matrices(a: Array, panels: Array, c: Array, adds: bool) -> None:
+    """`multiply_panels`, for any number of rows."""
+    for top in range(0, len(a), _ROW_BLOCK):
+        multiply_panels(a[top : top + _ROW_BLOCK], panels, c[top : top + _ROW_BLOCK], adds)
+
+
+@inline
+def multiply_panels(a: Array, panels: Array, c: Array, adds: bool) -> None:
+    """`c = a @ b`, or `c += a @ b`, for C-contiguous matrices. A row of `c` has the same bits among any others."""
+    (rows, depth), columns = a.shape, c.shape[1]
+    sums, factors, a_rows = local(splat(0.0), _SUMS), local(splat(0.0), 2), local(pointer(a), _HEIGHT)
+    for left in range(0, columns, PANEL):
+        panel = advance(pointer(panels), left * depth)
+        for top in range(0, rows, _HEIGHT):
+            for m in range(_HEIGHT):
+                a_rows[m] = advance(pointer(a), min(top + m, rows - 1) * depth)
+                sums[2 * m] = sums[2 * m + 1] = splat(0.0)
+            for k in range(depth):
+                factors[0], factors[1] = load(panel, k * PANEL), load(panel, k * PANEL + LANES)
+                add_outer_product(sums, a_rows, opaque(k), _HEIGHT, factors, 2)
+            for m in range(_HEIGHT):
+                for n in range(2):
+                    at, count = (top + m) * columns + left + n * LANES, columns - left - n * LANES
+                    if top + m < rows:
+                        total = sums[2 * m + n] + load_first(pointer(c), at, count) if adds else sums[2 * m + n]
+                        store_first(pointer(c), at, total, count)
