@@ -15,18 +15,20 @@ from distnn.kernels.memory import Array
 OutputSize: TypeAlias = int | Sequence[int | None]
 
 
+@traced
 def adaptive_avg_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     (count,) = _counts(x, output_size, 1)
-    return matmul(x, _averages(x.shape[-1], count).T)
+    return matmul(x, window_averages(x.shape[-1], count).T)
 
 
+@traced
 def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     rows, columns = _counts(x, output_size, 2)
     if rows == columns == 1:
         return global_avg_pool(x)
-    return matmul(_averages(x.shape[-2], rows), matmul(x, _averages(x.shape[-1], columns).T))
+    return matmul(window_averages(x.shape[-2], rows), matmul(x, window_averages(x.shape[-1], columns).T))
 
 
 @traced
@@ -65,12 +67,16 @@ def _windows(size: int, count: int) -> tuple[Array, Array]:
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
-def _averages(size: int, count: int) -> Array:
+def window_averages(size: int, count: int) -> Array:
     starts, stops = _windows(size, count)
     return ((starts <= np.arange(size)) & (np.arange(size) < stops)) / (stops - starts)
 
 
+def window_members(size: int, count: int) -> Array:
+    starts, stops = _windows(size, count)
+    return np.minimum(starts + np.arange((stops - starts).max()), stops - 1)  # a short window repeats its last
+
+
 def _maxima(x: DifferentiableField, count: int) -> DifferentiableField:
-    starts, stops = _windows(x.shape[-1], count)
-    members = np.minimum(starts + np.arange((stops - starts).max()), stops - 1)  # a short window repeats its last
-    return gather(x, -1, starts[:, 0] + x.forward[..., members].argmax(-1))
+    members = window_members(x.shape[-1], count)
+    return gather(x, -1, members[:, 0] + x.forward[..., members].argmax(-1))

@@ -26,7 +26,7 @@ def conv2d(
 ) -> Field:
     """Cross-correlate (N, C, H, W) or (C, H, W) with (out, C / groups, kh, kw); with `relu`, take the ReLU too."""
     x, w, b = as_field(input), as_field(weight), None if bias is None else as_field(bias)
-    _check_weight(w, 4, groups)
+    _check_weight(w.forward.shape, 4, groups)
     check_bias(b, w.shape[0])
     if x.ndim == 3 and x.shape[0] == w.shape[1] * groups:
         return through_axis(
@@ -63,7 +63,7 @@ def conv1d(
 ) -> Field:
     """Cross-correlate (N, C, L) or (C, L) with (out, C / groups, k)."""
     x, w = as_field(input), as_field(weight)
-    _check_weight(w, 3, groups)
+    _check_weight(w.shape, 3, groups)
     if x.ndim not in (2, 3) or x.shape[-2] != w.shape[1] * groups:
         raise ShapeError(f"Expected an input of shape (N, {w.shape[1] * groups}, L), but got {x.shape}.")
     strides, dilations = (1, *sizes(stride, "stride", 1, 1)), (1, *sizes(dilation, "dilation", 1, 1))
@@ -87,7 +87,7 @@ def conv_transpose2d(
 ) -> Field:
     """The adjoint of `conv2d` with the same settings. The weight is (C, out / groups, kh, kw)."""
     x, w, b = as_field(input), as_field(weight), None if bias is None else as_field(bias)
-    _check_weight(w, 4, groups)
+    _check_weight(w.forward.shape, 4, groups)
     check_bias(b, w.shape[1] * groups)
     if x.ndim == 3 and x.shape[0] == w.shape[0]:
         settings = w, b, stride, padding, output_padding, groups, dilation
@@ -124,7 +124,6 @@ def conv_transpose2d(
     return affine_field(y, x, w, b, jacobians, adjoints, False)
 
 
-def _check_weight(weight: Field, ndim: int, groups: int) -> None:
-    shape = weight.forward.shape
+def _check_weight(shape: tuple[int, ...], ndim: int, groups: int) -> None:
     if len(shape) != ndim or groups < 1 or shape[0] % groups:
         raise ShapeError(f"Expected a weight of {ndim} axes whose first divides into {groups} groups, but got {shape}.")

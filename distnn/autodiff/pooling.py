@@ -56,7 +56,7 @@ def avg_pool2d(
         settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
         return through_axis(lambda x: avg_pool2d(x, *settings), x, 0)
     window = _fitted(pooling_window(kernel_size, stride, padding), x.shape, ceil_mode)
-    counts = _counts(window, x.shape[2:], count_include_pad)
+    counts = window_counts(window, x.shape[2:], count_include_pad)
     scales = 1 / (counts if divisor_override is None else np.full_like(counts, divisor_override))
     shape, order = x.shape, image_order(x.forward)
 
@@ -125,20 +125,24 @@ def _as_image_settings(kernel_size: Size, stride: Size | None, padding: Size) ->
 
 @functools.lru_cache(1024)
 def _fitted(window: Window, shape: tuple[int, ...], ceil_mode: bool) -> Window:
+    window = with_ceiling(window, ceil_mode)
+    check_images(shape, None, window)
+    return window
+
+
+def with_ceiling(window: Window, ceil_mode: bool) -> Window:
     """With `ceil_mode`, pad the far side for one more window, if that starts inside the image."""
-    check_images(shape, None)
     if ceil_mode:
         down, across = (
             (before, max(after, min(after + step - 1, spacing * (taps - 1))))
             for taps, step, (before, after), spacing in zip(*window)
         )
         window = window._replace(padding=(down, across))
-    check_images(shape, None, window)
     return window
 
 
 @functools.lru_cache(256)
-def _counts(window: Window, size: tuple[int, ...], count_include_pad: bool) -> Array:
+def window_counts(window: Window, size: tuple[int, ...], count_include_pad: bool) -> Array:
     """How many values each window averages. What `ceil_mode` adds to the padding never counts."""
     counts = []
     for length, outputs, taps, step, (padding, _), _ in zip(size, window.output_size(size), *window):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from distnn import nn
 from distnn.autodiff.field import DifferentiableField, GradientPort
 from distnn.autodiff.pooling import avg_pool2d, global_avg_pool
+from distnn.autodiff.tracing import traced
 from distnn.kernels.layout import CHANNELS_LAST, zero_padded
 from distnn.kernels.memory import Array
 from distnn.nn.fusion import convolve_and_normalize
@@ -23,15 +24,17 @@ class PaddedShortcut(nn.Module):
         self.stride = stride
 
     def forward(self, x: Field) -> Field:
-        x = avg_pool2d(x, 1, self.stride)
-        (count, channels, *size), margin = x.shape, self.margin
+        return pad_channels(avg_pool2d(x, 1, self.stride), self.margin)
 
-        def pad(values: Array) -> Array:
-            return zero_padded(values, (count, channels + 2 * margin, *size), CHANNELS_LAST, (0, margin))
 
-        return Field(
-            pad(x.forward), input=GradientPort(x, pad, lambda gradient: gradient[:, margin : margin + channels])
-        )
+@traced
+def pad_channels(x: Field, margin: int) -> Field:
+    count, channels, *size = x.shape
+
+    def pad(values: Array) -> Array:
+        return zero_padded(values, (count, channels + 2 * margin, *size), CHANNELS_LAST, (0, margin))
+
+    return Field(pad(x.forward), input=GradientPort(x, pad, lambda gradient: gradient[:, margin : margin + channels]))
 
 
 class BasicBlock(nn.Module):

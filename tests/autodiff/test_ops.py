@@ -27,7 +27,16 @@ def find_ops():
     }
 
 
-PARTS_OF_OPS = {"constant", "as_field", "pointwise", "affine_field", "fused_field", "through_axis", "with_axis"}
+PARTS_OF_OPS = {
+    "constant",
+    "as_field",
+    "pointwise",
+    "affine_field",
+    "fused_field",
+    "through_axis",
+    "with_axis",
+    "without_axis",
+}
 OPS = {name: op for name, op in find_ops().items() if name not in PARTS_OF_OPS}
 OURS = SimpleNamespace(**OPS, array=constant)
 TORCH = SimpleNamespace(**{**vars(torch), **vars(torch.nn.functional), "array": torch.tensor})

@@ -11,7 +11,7 @@ import distnn
 from benchmarks.torch_models import TORCH_MODELS
 from distnn import Trainer, data, models, nn, optim
 from distnn.autodiff import backward
-from distnn.interop import load_weights
+from distnn.interop import TorchModule, load_weights
 from tests.data.image_files import encode
 from tests.test_examples import SAMPLE, accuracy, submit
 from tests.train.helpers import bits
@@ -172,3 +172,19 @@ def test_the_example_learns_from_a_few_images(tmp_path):
     assert accuracy(output) > 90 and "distnn: epoch 5/5: loss" in output
     pretrained = load_weights(models.resnet18(), "timm/resnet18.a1_in1k")
     assert bits(distnn.load(tmp_path / "model").layer4) == bits(pretrained.layer4)
+
+
+def test_a_torch_module_takes_them_too(theirs, file):
+    wrapped = load_weights(TorchModule(network(torch.nn, outputs=2)), file, skip="3")
+    assert_same_outputs(TorchModule(wrapped.module[:3]), theirs[:3])
+    assert wrapped.module[1].num_batches_tracked == 1
+
+
+def test_a_torch_modules_tied_weights_need_one_name(tmp_path):
+    def tied():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        return model
+
+    safetensors.torch.save_model(theirs := tied(), tmp_path / "tied")
+    assert_same_outputs(load_weights(TorchModule(tied()), tmp_path / "tied"), theirs)

@@ -1,0 +1,129 @@
+"""Writes a network as an ONNX file."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from distnn import storage
+from distnn.autodiff.field import constant
+from distnn.extras import require
+from distnn.interop.onnx import arithmetic, layers, sequences, shaping  # noqa: F401  They fill TRANSLATIONS.
+from distnn.interop.onnx.generalizing import BATCH, LENGTH, Size, generalize
+from distnn.interop.onnx.graph import OPSET, TRANSLATIONS, Graph, Node
+from distnn.interop.onnx.probing import trace_probes
+from distnn.interop.onnx.recording import Refusal, Trace
+from distnn.interop.torch_module import TorchModule
+from distnn.kernels.memory import Array
+from distnn.nn.module import Module
+from distnn.version import __version__
+
+MAX_INLINE_BYTES = 2000 << 20  # A protocol buffer ends at 2 GiB.
+_SMALL_BYTES = 1024
+_EXAMPLE_ROWS = 8
+
+
+def export_onnx(model: Module, example: Any, path: storage.Location, *, dynamic_length: bool = False) -> None:
+    """Writes what `model` computes in evaluation mode to a path or URI, as an ONNX graph for any number of rows.
+
+    `example` is one or more rows, as `model.predict` takes them: an array, or a tuple of them for several inputs. With
+    `dynamic_length`, axis 1 of the sequences may also be shorter than the example's.
+    """
+    onnx = require("onnx", "onnx", "export_onnx")
+    if not isinstance(model, Module):
+        raise TypeError(f"export_onnx takes a distnn Module first, not a {type(model).__name__}.")
+    if any(isinstance(layer, TorchModule) for layer in model.modules()):
+        raise ValueError("A TorchModule's ops are PyTorch's. Export its `module` with torch.onnx.export.")
+    columns = example if isinstance(example, tuple) else (example,)
+    shapes = [np.shape(column) for column in columns]
+    if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
+        raise ValueError(f"The example's inputs need equally many rows, one or more, but have the shapes {shapes}.")
+    inputs = list(map(_first_rows, columns))
+    names = ["input"] if len(inputs) == 1 else [f"input_{place}" for place in range(len(inputs))]
+    try:
+        trace = generalize(trace_probes(model, inputs, shapes[0][0], dynamic_length))
+        graph = _translate(trace, names, model)
+    except Refusal as refusal:
+        raise ValueError(f"Cannot export {type(model).__name__} to ONNX, as {refusal}.") from refusal
+
+    def described(name: str, value: Any) -> Any:
+        shape = [{BATCH: "batch", LENGTH: "length"}.get(s) if isinstance(s, Size) else s for s in value.shape]
+        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+    content = onnx.helper.make_graph(
+        [_node(onnx, node) for node in graph.nodes],
+        type(model).__name__,
+        list(map(described, names, trace.inputs)),
+        [described(name, value) for name, value in trace.outputs.items()],
+        _initializers(onnx, graph.arrays, path),
+    )
+    file_content = onnx.helper.make_model_gen_version(
+        content,
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="distnn",
+        producer_version=__version__,
+    )
+    with storage.write_atomically(path) as file:
+        file.write(file_content.SerializeToString())
+
+
+def _first_rows(column: Any) -> Array:
+    """With the types that `predict` gives a network."""
+    rows = (column.tocsr() if hasattr(column, "tocsr") else column)[:_EXAMPLE_ROWS]
+    array = constant(rows.toarray() if hasattr(rows, "toarray") else rows).forward
+    return array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
+
+
+def _translate(trace: Trace, names: list[str], model: Module) -> Graph:
+    if clash := set(names) & set(trace.outputs):
+        raise Refusal(f"an output is named {clash.pop()!r}, as an input is")
+    lengths = [name for name, value in zip(names, trace.inputs) if value.shape[1:2] == (LENGTH,)]
+    state = {id(array): name for name, array in reversed([*model._state()]) if name not in (*names, *trace.outputs)}
+    graph = Graph(state, dict(enumerate([names[0], *lengths[:1]])))
+    graph.names.update({value.index: name for value, name in zip(trace.inputs, names)})
+    for call in trace.calls:
+        graph.result = call.results[0]
+        # Runtimes do little arithmetic on booleans and narrow integers.
+        graph.dtype = graph.result.dtype if graph.result.dtype.kind == "f" else np.dtype(np.int64)
+        try:
+            if call.op not in TRANSLATIONS:
+                raise Refusal("has no translation")
+            results = TRANSLATIONS[call.op](graph, *call.arguments)
+        except Refusal as refusal:
+            raise Refusal(f"'{call.op}'{call.place} {refusal}") from None
+        for value, name in zip(call.results, [results] if isinstance(results, str) else results, strict=True):
+            graph.names[value.index] = name if value.dtype == graph.dtype else graph.node("Cast", name, to=value.dtype)
+    for name, value in trace.outputs.items():
+        if isinstance(value, Size):
+            raise Refusal("it returns a number that is computed outside distnn's ops")
+        graph.nodes.append(Node("Identity", [graph.tensor(value, value.dtype)], [name], {}))
+    return graph
+
+
+def _node(onnx: Any, node: Node) -> Any:
+    attributes = {
+        name: onnx.helper.np_dtype_to_tensor_dtype(value) if isinstance(value, np.dtype) else value
+        for name, value in node.attributes.items()
+    }
+    return onnx.helper.make_node(node.kind, node.inputs, node.outputs, f"{node.outputs[0]}_node", **attributes)
+
+
+def _initializers(onnx: Any, arrays: dict[str, Array], path: storage.Location) -> list[Any]:
+    """Arrays that would not fit in the file go to one beside it."""
+    if sum(array.nbytes for array in arrays.values()) <= MAX_INLINE_BYTES:
+        return [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    base, mark, options = os.fspath(path).partition("?") if storage.is_uri(path) else (os.fspath(path), "", "")
+    beside, tensors = f"{base}.data{mark}{options}", []
+    with storage.write_atomically(beside) as file:
+        for name, array in arrays.items():
+            if array.nbytes <= _SMALL_BYTES:
+                tensors.append(onnx.numpy_helper.from_array(array, name))
+                continue
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind, data_location="EXTERNAL")
+            where = os.path.basename(storage.resolve(beside)[1]), file.tell(), array.nbytes
+            for key, value in zip(("location", "offset", "length"), where):
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(np.ascontiguousarray(array).data)
+            tensors.append(tensor)
+    return tensors
