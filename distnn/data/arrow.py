@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from distnn.data.columns import DataError, Stored, ragged, store
-from distnn.data.ragged import store_steps, varies
+from distnn.data.ragged import by_length, store_steps, varies
 from distnn.data.readers import READ_BYTES
 from distnn.data.summary import Packed, pack
 from distnn.data.values import Values, offsets_of
@@ -56,6 +56,18 @@ def read_column(name: str, array: pa.Array, shape: Sequence[int] | None = None) 
     return store(title, _values(title, array), shape)
 
 
+def run_by_length(
+    columns: dict[str, pa.Array],
+    shapes: dict[str, tuple[int, ...] | None],
+    run: Callable[[dict[str, pa.Array]], np.ndarray],
+) -> np.ndarray:
+    """`run(columns)`, on the rows of each length in turn if a feature is ragged. See `by_length`."""
+    lengths = [_lengths(f"Column '{name}'", columns[name]) for name, shape in shapes.items() if varies(shape)]
+    if not lengths or not len(lengths[0]):
+        return run(columns)
+    return by_length(lengths, lambda rows: run({name: array.take(rows) for name, array in columns.items()}))
+
+
 def name_rows(paths: pa.Array | None, rows: Iterable[int], source: str) -> list[str]:
     """Each row's file if it has one, else its place."""
     places = [f"Row {row} of {source}" for row in rows]
@@ -78,11 +90,15 @@ def _label(name: str, array: pa.Array, may_vary: bool) -> Stored:
 
 
 def _sequences(title: str, array: pa.Array, shape: Sequence[int] | None) -> Stored:
+    lengths = _lengths(title, array)
+    return store_steps(title, np.asarray(_values(title, _elements(title, array))), lengths, shape)
+
+
+def _lengths(title: str, array: pa.Array) -> np.ndarray:
     _check_no_nulls(title, array)
     if not isinstance(array, _LISTS):
         raise DataError(f"{title} is not a column of arrays, so its input_shape cannot start with -1.")
-    steps = _values(title, _elements(title, array))
-    return store_steps(title, np.asarray(steps), array.value_lengths().to_numpy().astype(np.int64), shape)
+    return array.value_lengths().to_numpy().astype(np.int64)
 
 
 def _check_no_nulls(title: str, array: pa.Array) -> None:

@@ -51,20 +51,20 @@ def _rest(before: Array, after: Array, output: Array, row: int) -> None:
 
 @inline
 def lstm_step(
-    gates: Array, mixed: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
+    gates: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
 ) -> None:
-    """`gates` holds the input's product and `mixed` the state's. The gates' values replace the former."""
+    """`gates` holds the sum of the input's product and the state's. The gates' values replace it."""
     _, rows, units = before.shape
     input_bias, hidden_bias = _row(biases, 0), _row(biases, 1)
     for row in range(rows):
         if time >= lengths[row]:
             _rest(before, after, output, row)
             continue
-        gate, mix = _row(gates, row), _row(mixed, row)
+        gate = _row(gates, row)
         for part in range(4):
             for unit in range(0, units, LANES):
-                total = _get(gate, part, unit, units) + _get(input_bias, part, unit, units)
-                total = total + (_get(mix, part, unit, units) + _get(hidden_bias, part, unit, units))
+                bias = _get(input_bias, part, unit, units) + _get(hidden_bias, part, unit, units)
+                total = _get(gate, part, unit, units) + bias
                 _put(gate, part, unit, units, tanh(total) if part == 2 else sigmoid(total))
         for unit in range(0, units, LANES):
             written = _get(gate, 0, unit, units) * _get(gate, 2, unit, units)
@@ -108,7 +108,7 @@ def lstm_step_adjoint(saved: Any, by_output: Array, by_state: Array, changes: An
 def gru_step(
     gates: Array, mixed: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
 ) -> None:
-    """As `lstm_step`. The candidate's part of `mixed` gets its bias, and is needed by the adjoint."""
+    """As `lstm_step`, with the state's product apart in `mixed`. The adjoint needs the candidate's part of that."""
     _, rows, units = before.shape
     input_bias, hidden_bias = _row(biases, 0), _row(biases, 1)
     for row in range(rows):

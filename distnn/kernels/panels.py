@@ -16,6 +16,7 @@ from distnn.kernels.vectors import (
     local,
     opaque,
     pointer,
+    prefetch,
     splat,
     store,
     store_first,
@@ -62,7 +63,9 @@ def multiply_panels(a: Array, panels: Array, c: Array, adds: bool) -> None:
         for top in range(0, rows, _HEIGHT):
             for m in range(_HEIGHT):
                 a_rows[m] = advance(pointer(a), min(top + m, rows - 1) * depth)
-                sums[2 * m] = sums[2 * m + 1] = splat(0.0)
+                for n in range(2):
+                    sums[2 * m + n] = splat(0.0)
+                    prefetch(pointer(c), (top + m) * columns + left + n * LANES)
             for k in range(depth):
                 factors[0], factors[1] = load(panel, k * PANEL), load(panel, k * PANEL + LANES)
                 add_outer_product(sums, a_rows, opaque(k), _HEIGHT, factors, 2)

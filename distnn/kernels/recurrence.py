@@ -31,8 +31,7 @@ class Recurrence:
         self._weights, self._is_lstm, self._x = weights, parts == 2, _matrix(x)
         self._order = np.arange(steps)[:: -1 if reverse else 1].copy(), lengths
         gates, states = empty((steps, rows, width)), empty((steps + 1, parts, rows, units))
-        # An LSTM's adjoint does not read the state's product, so one buffer serves all steps.
-        mixed = empty((1 if self._is_lstm else steps, rows, width))
+        mixed = gates if self._is_lstm else empty(gates.shape)
         before, after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
         self._saved, self.result = (gates, mixed, before, after), empty((steps + parts, rows, units))
 
@@ -82,12 +81,11 @@ def _forward(is_lstm: int) -> Callable[..., None]:
     def run(saved: Any, weight: Array, biases: Array, outputs: Array, times: Array, lengths: Array) -> None:
         gates, mixed, before, after = saved
         for time in times:
-            mix = mixed[time % len(mixed)]
-            multiply_panels(before[time, 0], weight, mix, False)
+            multiply_panels(before[time, 0], weight, mixed[time], bool(is_lstm))
             if is_lstm:
-                lstm_step(gates[time], mix, biases, before[time], after[time], outputs[time], lengths, time)
+                lstm_step(gates[time], biases, before[time], after[time], outputs[time], lengths, time)
             else:
-                gru_step(gates[time], mix, biases, before[time], after[time], outputs[time], lengths, time)
+                gru_step(gates[time], mixed[time], biases, before[time], after[time], outputs[time], lengths, time)
 
     return run
 
@@ -100,7 +98,7 @@ def _backward(is_lstm: int) -> Callable[..., None]:
     ) -> None:
         (gates, mixed, before, after), (by_gates, by_mixed, sums) = saved, changes
         for time in times[::-1]:
-            now = gates[time], mixed[time % len(mixed)], before[time], after[time]
+            now = gates[time], mixed[time], before[time], after[time]
             results = by_gates[time], by_mixed[time], sums[time]
             if is_lstm:
                 lstm_step_adjoint(now, by_outputs[time], by_state, results, lengths, time)
