@@ -10,6 +10,7 @@ import numpy as np
 from distnn.data.batch import RowError
 from distnn.data.pixels import scale_bytes
 from distnn.data.transforms import Size, Transform, pair
+from distnn.extras import require
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
@@ -56,10 +57,9 @@ class DecodeImage(Transform):
 
 def decode(content: Any, channels: int = 3, size: tuple[int, int] | None = None) -> np.ndarray:
     """One image as uint8 `(H, W, channels)`. The text of a ValueError completes the sentence "The image ..."."""
-    try:
-        from PIL import Image, ImageOps
-    except ImportError:
-        raise ImportError("Decoding images needs Pillow: pip install 'distnn[images]', on executors too.") from None
+    require("PIL", "images", "Decoding images, on the executors too,")
+    from PIL import Image, ImageOps
+
     try:
         image: Any = Image.open(io.BytesIO(content), formats=FORMATS)
         if size:

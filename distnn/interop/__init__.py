@@ -1,7 +1,6 @@
 """Models on their way in and out: files, and the requests of a server."""
 
 from distnn.interop.mlflow_model import log_mlflow_model
-from distnn.interop.model_file import load, save
 from distnn.interop.onnx.export import export_onnx
 from distnn.interop.pretrained import load_weights
 from distnn.interop.stage import FittedStage
@@ -12,9 +11,7 @@ __all__ = [
     "FittedStage",
     "TorchModule",
     "export_onnx",
-    "load",
     "load_stage",
     "load_weights",
     "log_mlflow_model",
-    "save",
 ]

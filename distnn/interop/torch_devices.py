@@ -70,7 +70,7 @@ class DeviceUpdater(Updater):
     def state(self) -> dict[str, Array]:
         return self._on_host.state
 
-    def step(self, weights: Array, gradient_sum: Array, *rest: Any) -> float:  # type: ignore[override]
+    def step(self, weights: Array, gradient_sum: Array, *rest: Any) -> float:
         return super().step(self._weights, upload(gradient_sum, self._weights.device), *rest)  # type: ignore[arg-type]
 
     def download(self, weights: Array) -> None:

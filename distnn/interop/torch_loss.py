@@ -34,10 +34,12 @@ class TorchLoss(FunctionLoss):
                 f"The loss {function!r} has parameters, which no fit would train. Move them to the module."
             )
         self.reduction = getattr(function, "reduction", "mean")
-        self.ignore_index = getattr(function, "ignore_index", -100)
+        self.is_stock = type(function) in _FOR_CLASSES + _ELEMENTWISE
+        if hasattr(function, "ignore_index"):
+            self.ignore_index = function.ignore_index
         self._described = f"torch:{FunctionLoss(function)!r}"
         self._function: Any = copy.deepcopy(function)
-        if type(function) in _FOR_CLASSES + _ELEMENTWISE:
+        if self.is_stock:
             self._described += repr({k: v for k, v in vars(function).items() if k[0] != "_" and k != "training"})
             self._described += repr([buffer.tolist() for buffer in self._function.buffers()])
             self._function.reduction = "none"
@@ -76,7 +78,7 @@ class TorchLoss(FunctionLoss):
         """A column may hold classes as doubles, or one value a row, which PyTorch would refuse or broadcast."""
         if type(self._function) in _FOR_CLASSES and label.shape != output.shape:
             return label.long().reshape(output.shape[:1] + output.shape[2:])
-        if type(self._function) in _FOR_CLASSES + _ELEMENTWISE:
+        if self.is_stock:
             if label.numel() != output.numel():
                 raise ValueError(f"The output has shape {tuple(output.shape)}, but the labels {tuple(label.shape)}.")
             return label.float().reshape(output.shape)

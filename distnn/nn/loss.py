@@ -66,6 +66,8 @@ class Loss:
 class FunctionLoss(Loss):
     """A user's function, which returns either the losses of each row or the batch's mean."""
 
+    is_stock = False
+
     def __init__(self, function: Callable[..., DifferentiableField]) -> None:
         self.forward = function
 

@@ -4,6 +4,8 @@ import threading
 
 import numpy as np
 
+__all__ = ["generator"]
+
 _global = [np.random.default_rng(0)]
 
 

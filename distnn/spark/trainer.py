@@ -18,6 +18,7 @@ from distnn.data.batch import Transform
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
 from distnn.kernels.memory import Array
+from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
@@ -34,7 +35,6 @@ from distnn.train.base import BaseTrainer
 from distnn.train.evaluation import combine
 from distnn.train.history import History
 from distnn.train.loop import sum_spec
-from distnn.train.metrics import Metric
 from distnn.train.preflight import try_rows
 from distnn.train.recipe import whole_number
 from distnn.train.replica import Blueprint

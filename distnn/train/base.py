@@ -13,6 +13,7 @@ from distnn.data.batch import Transform
 from distnn.data.summary import Summary
 from distnn.interop.torch_module import loss_for
 from distnn.kernels.memory import Array
+from distnn.metrics import Metric, resolve_metrics
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
@@ -20,7 +21,6 @@ from distnn.train.checkpoint_format import Fingerprint
 from distnn.train.checkpoints import Checkpoints
 from distnn.train.fingerprint import fingerprint, shapes
 from distnn.train.history import History
-from distnn.train.metrics import Metric, resolve_metrics
 from distnn.train.preflight import check_settings, try_rows, try_training_rows
 from distnn.train.recipe import Plan, Recipe, as_list, transform_list, whole_number
 from distnn.train.replica import Blueprint

@@ -2,7 +2,6 @@
 
 from distnn.data.ragged_rows import LABEL_PADDING
 from distnn.data.summary import Summary
-from distnn.nn.loss import FunctionLoss
 from distnn.train.recipe import Recipe
 
 
@@ -10,7 +9,7 @@ def check_padded_labels(recipe: Recipe, summary: Summary) -> None:
     """The stock losses and metrics must skip the padding. A user's own are trusted to."""
     for column in summary.labels[:1]:
         for reader in (recipe.loss, *recipe.metrics) if column.is_padded else ():
-            is_stock = type(reader).__module__.startswith("distnn.") and not isinstance(reader, FunctionLoss)
+            is_stock = getattr(reader, "is_stock", type(reader).__module__.startswith("distnn."))
             if is_stock and getattr(reader, "ignore_index", None) != LABEL_PADDING:
                 raise ValueError(
                     f"{column.name} holds rows of {column.shortest} to {column.shape[0]} labels, so batches are padded "

@@ -13,6 +13,7 @@ from distnn.data.summary import Summary
 from distnn.kernels.memory import Array
 from distnn.nn.loss import Loss
 from distnn.nn.random import drawing_from
+from distnn.train.padding import check_padded_labels
 from distnn.train.recipe import Recipe
 from distnn.train.replica import Blueprint, ModuleReplica, first_output
 from distnn.train.run import record_names
@@ -41,6 +42,7 @@ def try_training_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summ
 def _first_loss(
     replica: ModuleReplica, recipe: Recipe, summary: Summary, augment: Sequence[Transform]
 ) -> DifferentiableField:
+    check_padded_labels(recipe, summary)
     batch = apply_transforms(summary.example, recipe.transform, augment, np.random.default_rng(recipe.seed))
     with drawing_from(recipe.seed):
         with strict_gradients():

@@ -6,10 +6,10 @@ from numbers import Integral
 from typing import Any
 
 from distnn.data.batch import Transform
+from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.optim.optimizer import Optimizer
 from distnn.optim.updater import Updater
-from distnn.train.metrics import Metric
 from distnn.train.replica import Blueprint
 
 MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh another core.

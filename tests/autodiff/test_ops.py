@@ -34,6 +34,7 @@ PARTS_OF_OPS = {
     "affine_field",
     "fused_field",
     "through_axis",
+    "sum_by_bag",
     "with_axis",
     "without_axis",
 }

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distnn import autodiff, nn, optim
-from distnn.train import metrics
+from distnn import autodiff, metrics, nn, optim
 from tests.autodiff.finite_differences import check_derivatives
 
 PAGE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")

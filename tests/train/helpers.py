@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import distnn.nn.random
-from distnn import nn, optim
+from distnn import Trainer, nn, optim
 from distnn.callbacks import Callback
 from distnn.nn.random import manual_seed
-from distnn.train import Trainer
 
 CLASSES = 3
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from distnn import nn, optim
+from distnn import Trainer, nn, optim
 from distnn.nn.random import manual_seed
-from distnn.train import Trainer
 from tests.train.helpers import bits, rows
 
 STEPS = 4

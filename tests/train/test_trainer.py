@@ -10,9 +10,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import distnn.train.timing
 import distnn.train.trainer
-from distnn import data, nn, optim
+from distnn import Trainer, data, nn, optim
 from distnn.nn.random import manual_seed
-from distnn.train import Trainer
 from tests.train.helpers import (
     Epochs,
     Fault,

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from distnn.train.metrics.classes import AUC, F1, Accuracy, AveragePrecision, TopKAccuracy
-from distnn.train.metrics.metric import Metric
-from distnn.train.metrics.ranking import NDCG, HitRatio
-from distnn.train.metrics.values import MAE, R2, RMSE
+from distnn.metrics.classes import AUC, F1, Accuracy, AveragePrecision, TopKAccuracy
+from distnn.metrics.metric import Metric
+from distnn.metrics.ranking import NDCG, HitRatio
+from distnn.metrics.values import MAE, R2, RMSE
 
 __all__ = [
     "AUC",

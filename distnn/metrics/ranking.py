@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from distnn.kernels.memory import Array
+from distnn.metrics.metric import Metric
 from distnn.nn.class_losses import check_classes
-from distnn.train.metrics.metric import Metric
 
 
 class _TopOfList(Metric):

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn import metrics as sk
 
-from distnn import nn
-from distnn.train import metrics
-from distnn.train.metrics import resolve_metrics
+from distnn import metrics, nn
+from distnn.metrics import resolve_metrics
 
 ROWS = 60
 rng = np.random.default_rng(0)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from distnn.kernels.memory import Array
+from distnn.metrics.metric import Metric
 from distnn.nn.value_losses import check_alike
-from distnn.train.metrics.metric import Metric
 
 
 class _ValueMetric(Metric):

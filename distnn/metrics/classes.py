@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from distnn.kernels.memory import Array
+from distnn.metrics.metric import Metric
 from distnn.nn.class_losses import are_probabilities, check_classes, class_labels
-from distnn.train.metrics.metric import Metric
 
 
 class _ClassMetric(Metric):
