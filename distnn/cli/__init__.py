@@ -1,0 +1,5 @@
+"""The `distnn` command."""
+
+from distnn.cli.commands import main
+
+__all__ = ["main"]

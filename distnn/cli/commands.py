@@ -1,0 +1,148 @@
+"""The commands and their help. Each imports its work only when it runs, so that --help does not wait for pyspark."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from distnn.cli import options
+from distnn.cli.dialect import Dialect
+from distnn.cli.errors import OneLineGroup
+from distnn.cli.options import COUNT, reads_data
+from distnn.version import __version__
+
+NETWORKS = ("lenet5", "resnet20", "vgg", "resnet18", "resnet50")
+
+_OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace an earlier result at --out.")
+
+
+def _print_script(ctx: click.Context, _: Any, wanted: bool) -> None:
+    if wanted:
+        click.echo(Path(__file__).parents[1] / "__main__.py")
+        ctx.exit()
+
+
+@click.group(cls=OneLineGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="distnn")
+@click.option(
+    "--script", is_flag=True, callback=_print_script, expose_value=False, help="Print the file to give spark-submit."
+)
+def main() -> None:
+    """Train neural networks on Spark, from tables and images.
+
+    \b
+      distnn train adult.csv --label income --out model
+      distnn evaluate model test.csv
+      distnn predict model new.csv --out scored.csv
+
+    Data is a path or URI: a CSV, Parquet, JSON lines or libsvm file, or a folder of such parts; a folder with a
+    subfolder of images for each class; or a folder of CIFAR-10 or IDX (MNIST) files.
+
+    Spark starts on this machine, and needs Java. To use a cluster:
+
+    \b
+      spark-submit --master yarn "$(distnn --script)" train ...
+    """
+
+
+@main.command(short_help="Train a model on a table or on images.")
+@click.argument("data")
+@click.option("--label", metavar="COLUMN", help="The column to predict, by name or number. [default: label]")
+@click.option("--out", required=True, metavar="FOLDER", help="Where to save the model.")
+@_OVERWRITE
+@click.option("--task", type=click.Choice(["classify", "regress"]), help="[default: found from the label]")
+@click.option("--features", multiple=True, metavar="A,B,...", callback=options.names, help="Use only these columns.")
+@click.option("--ignore", multiple=True, metavar="A,B,...", callback=options.names, help="Columns to leave out.")
+@click.option(
+    "--categorical",
+    multiple=True,
+    metavar="A,B,...",
+    callback=options.names,
+    help="Columns of codes, such as postcodes, that are not to be read as numbers.",
+)
+@click.option("--weight", metavar="COLUMN", help="A column with each row's weight.")
+@click.option("--balanced", is_flag=True, help="Weigh the classes equally, however rare they are.")
+@click.option("--validation", metavar="DATA", help="Data to measure after each epoch.")
+@click.option("--patience", type=COUNT, help="Stop after so many epochs without a better validation loss.")
+@click.option("--epochs", type=COUNT, help="Passes over the data. [default: from the number of rows]")
+@click.option("--batch-size", type=COUNT, help="Rows a step. [default: from the number of rows]")
+@click.option("--lr", type=click.FloatRange(min=0, min_open=True), callback=options.finite, help="The learning rate.")
+@click.option("--hidden", metavar="128,64", callback=options.sizes, help="Tables: the sizes of the hidden layers.")
+@click.option("--network", type=click.Choice(NETWORKS), help="Images. [default: lenet5 for IDX, or else resnet20]")
+@click.option("--image-size", type=click.IntRange(8, 1024), help="Images: the side in pixels. [default: the network's]")
+@click.option("--augment", is_flag=True, help="Images: shift and mirror them at random.")
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True, help="Fixes the randomness.")
+@click.option("--replicas", type=COUNT, help="Copies of the model that share a step. [default: the cores]")
+@click.option("--checkpoint-dir", metavar="FOLDER", help="Keep checkpoints here, and resume from them.")
+@reads_data
+def train(data: str, out: str, overwrite: bool, dialect: Dialect, **choices: Any) -> None:
+    """Train a model on DATA, and save it.
+
+    \b
+      distnn train adult.csv --label income --ignore id --out model
+      distnn train photos/train --validation photos/test --out model
+
+    Every column but the label is a feature: numbers, text, booleans and dates, with gaps or without. A label of text,
+    booleans or up to 20 whole numbers is classified, and any other is regressed. The same data, --seed and --replicas
+    give the same model.
+    """
+    from distnn.cli import training
+    from distnn.cli.choices import Choices
+
+    training.train(data, out, overwrite, dialect, Choices(**choices))
+
+
+@main.command(short_help="Measure a model on labelled data.")
+@click.argument("model")
+@click.argument("data")
+@click.option("--label", metavar="COLUMN", help="The column of true values. [default: as in training]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@reads_data
+def evaluate(model: str, data: str, label: str | None, as_json: bool, dialect: Dialect) -> None:
+    """Measure MODEL on DATA, which has labels.
+
+    A classifier gets accuracy, F1, log loss and, for two classes, AUC. A regressor gets RMSE, MAE and R2. Of a CIFAR-10
+    or IDX folder, the test images are used.
+    """
+    from distnn.cli import scoring
+
+    scores = scoring.evaluate(model, data, label, dialect)
+    click.echo(json.dumps(scores) if as_json else "\n".join(f"{name:9} {value}" for name, value in _rounded(scores)))
+
+
+def _rounded(scores: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(name, f"{value:.5g}" if isinstance(value, float) else str(value)) for name, value in scores.items()]
+
+
+@main.command(short_help="Add a model's predictions to data.")
+@click.argument("model")
+@click.argument("data")
+@click.option("--out", metavar="PATH", help="Where to write. [default: show the first rows]")
+@_OVERWRITE
+@reads_data
+def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Dialect) -> None:
+    """Write DATA's rows with MODEL's predictions.
+
+    The new columns are 'prediction' and, for a classifier, 'confidence' and a 'probability_CLASS' for each class.
+
+    An --out that ends in .csv, .tsv, .jsonl or .parquet is one file. Any other is a folder of parts, which suits large
+    data: CSV or JSON lines if DATA is, and otherwise Parquet.
+    """
+    from distnn.cli import scoring
+
+    scoring.predict(model, data, out, overwrite, dialect)
+
+
+@main.command(short_help="Describe a model, or show how data is read.")
+@click.argument("path")
+@reads_data
+def inspect(path: str, dialect: Dialect) -> None:
+    """Describe the model or the data at PATH.
+
+    For a model: its label, columns, network and training history. That needs no Java. For data: its rows, and the type
+    that each column is read as.
+    """
+    from distnn.cli import inspecting
+
+    click.echo("\n".join(inspecting.describe(path, dialect)))

@@ -1,0 +1,48 @@
+"""A table read again for columns that are already known, from training."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from distnn.cli import names
+from distnn.cli.dialect import Dialect
+from distnn.cli.reading import Table, read_table
+from distnn.cli.sources import Source
+from distnn.cli.typed import Typed, with_types
+
+logger = logging.getLogger("distnn")
+
+
+def read_known(
+    spark: SparkSession,
+    source: Source,
+    dialect: Dialect,
+    wanted: Mapping[str, str | None],
+    orders: Sequence[Sequence[str]],
+    width: int | None = None,
+) -> tuple[Table, Typed]:
+    """`wanted` is as in `choose_readings`, and the typed columns go by its names, however the file spells them.
+
+    A file with no header takes the names of the one of `orders` that has as many.
+    """
+    table = read_table(spark, source, dialect, list(wanted), width)
+    order = next((order for order in orders if len(order) == len(table.columns)), None)
+    if order and not table.has_names:
+        if list(order) != list(table.columns):
+            logger.info("%s has no header, so its columns are taken for %s.", source.place, names.listed(order))
+        table = replace(table, columns=dict(zip(order, table.columns.values())))
+    elif orders and not table.has_names:
+        raise ValueError(
+            f"{source.place} seems to have no header, and has {len(table.columns)} columns where the training data had "
+            f"{len(orders[0])}. Name them with --columns."
+        )
+    own = {name: table.find(name, by_number=False) for name in wanted}
+    typed = with_types(table, {own[name]: family for name, family in wanted.items()})
+    return table, typed._replace(columns={name: typed.columns[own[name]] for name in wanted})
+
+
+def named(typed: Typed, columns: Sequence[str]) -> DataFrame:
+    return typed.frame.select(*(F.col(typed.columns[name]).alias(name) for name in columns))

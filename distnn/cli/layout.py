@@ -1,0 +1,146 @@
+"""Where the table lies in a CSV file, found from its first lines: the separator, the header, and what is above it."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from distnn import storage
+from distnn.cli import cells
+from distnn.cli.dialect import Dialect
+from distnn.cli.names import fold, listed, numbered
+
+HEAD_BYTES = 1 << 20
+MAX_COLUMNS = 20_000
+
+_HEAD_ROWS = 100
+_SEPARATORS = "\t;|,"  # The comma loses a tie, as it may be a decimal one.
+
+Row = list[str]
+
+
+class Layout(NamedTuple):
+    """`names` has "" for a column that the header leaves blank. `above` is every row that precedes the data."""
+
+    separator: str
+    line_end: str
+    names: list[str]
+    has_header: bool
+    above: list[Row]
+
+
+def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> Layout | None:
+    """`expected` are names that the header should have, by which it is told from the rows around it.
+
+    A file without a row of data has no layout.
+    """
+    place = repr(storage.without_credentials(file))
+    text, whole = _head(file, dialect.encoding, place)
+    tables = {separator: _rows(text, whole, separator) for separator in dialect.separator or _SEPARATORS}
+    separator = max(tables, key=lambda separator: _regularity(tables[separator], separator))
+    rows = tables[separator]
+    if not rows and not whole:
+        raise ValueError(f"{place} has no whole row in its first megabyte. Is it a CSV file?")
+    if not rows:
+        return None
+    width = _usual_width(rows)
+    if width > MAX_COLUMNS:
+        raise ValueError(f"{place} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Use arrays in Parquet.")
+
+    top = _row_that_names(rows, expected) if dialect.header is not False else None
+    has_header = dialect.header or top is not None
+    if top is None:
+        top = next(index for index, row in enumerate(rows) if _starts_table(row, width, rows[index + 1 :]))
+    if dialect.header is None and not has_header:
+        has_header = _is_header(rows[top], rows[top + 1 :])
+    data = rows[top + has_header :]
+    if not data:
+        return None
+    width = _usual_width(data)
+    names = [numbered(index) for index in range(width)]
+    if dialect.columns or has_header:
+        names = _names(list(dialect.columns) or rows[top], data, width, place)
+    line_end = "\r" if text.count("\r") > 2 * text.count("\n") else "\n"  # Of "\r\n", the first is a trailing space.
+    return Layout(separator, line_end, names, has_header, rows[: top + has_header])
+
+
+def _head(file: str, encoding: str, place: str) -> tuple[str, bool]:
+    system, path = storage.resolve(file)
+    with system.open_input_stream(path) as stream:  # It unpacks by the name's ending, as Spark does.
+        content = stream.read(HEAD_BYTES)
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(content)
+    except UnicodeError as error:
+        raise ValueError(
+            f"{place} is not {encoding} text ({error}). Save it as CSV in UTF-8, or name its encoding: "
+            "Excel writes --encoding cp1252 for 'CSV' in the West, and --encoding utf-16 for 'Unicode Text'."
+        ) from None
+    return text.removeprefix("\ufeff"), len(content) < HEAD_BYTES
+
+
+def _rows(text: str, whole: bool, separator: str) -> list[Row]:
+    csv.field_size_limit(max(HEAD_BYTES, csv.field_size_limit()))
+    reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=separator, skipinitialspace=True)
+    rows = [[cell.strip() for cell in row] for row in itertools.islice(reader, _HEAD_ROWS)]
+    return [row for row in (rows if whole else rows[:-1]) if any(row)]
+
+
+def _usual_width(rows: list[Row]) -> int:
+    widths = Counter(map(len, rows))
+    return max(widths, key=lambda width: (widths[width], width))
+
+
+def _regularity(rows: list[Row], separator: str) -> tuple[int, bool]:
+    width = _usual_width(rows) if rows else 0
+    return (sum(len(row) == width for row in rows), False) if width > 1 else (0, separator == ",")
+
+
+def _row_that_names(rows: list[Row], expected: Sequence[str]) -> int | None:
+    """The first row that has at least half of the names. A title that is just the label's name is not one."""
+    names = {fold(name) for name in expected if not name.isdigit()}
+    least_width = min(2, _usual_width(rows))
+    for index, row in enumerate(rows[:20]):
+        if names and sum(map(bool, row)) >= least_width and 2 * len(names & set(map(fold, row))) >= len(names):
+            return index
+    return None
+
+
+def _starts_table(row: Row, width: int, below: list[Row]) -> bool:
+    """A title has too few fields, or a spreadsheet has padded it with empty ones and a header follows."""
+    if not below:
+        return True
+    if len(row) < width - 1 or len(row) == 1 < width:
+        return False
+    filled, next_filled = sum(map(bool, row)), sum(map(bool, below[0]))
+    is_sparser = 2 * filled <= next_filled if len(row) == width else filled < next_filled
+    return not (is_sparser and _is_header(below[0], below[1:]))
+
+
+def _is_header(row: Row, below: list[Row]) -> bool:
+    columns = list(zip(row, itertools.zip_longest(*below, fillvalue="")))
+    if any(_holds(False, [name]) and _holds(True, column) for name, column in columns):
+        return True
+    return not any(_holds(True, [name]) for name in row) and 2 * sum(name in rest for name, rest in columns) < len(row)
+
+
+def _holds(values: bool, texts: Sequence[str]) -> bool:
+    """Whether the texts are all numbers, dates or booleans; or, for `values=False`, none of them is."""
+    forms = set(cells.tally(cells.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
+    return bool(forms) and all((form in (*cells.NUMBERS, *cells.DATES, "boolean")) == values for form in forms)
+
+
+def _names(header: Row, data: list[Row], width: int, place: str) -> list[str]:
+    usual = [row for row in data if len(row) == width]
+    if any(header[width:]) or any(any(row[len(header) :]) for row in usual):
+        raise ValueError(
+            f"{place} has {len(header)} column names, {listed(header)}, but rows of {width} fields, such as "
+            f"{listed(usual[0])}. Give each column one name, or pass the right --sep."
+        )
+    if repeated := [name for name, count in Counter(filter(None, header)).items() if count > 1]:
+        raise ValueError(f"{place} has several columns named {repeated[0]!r}. Rename them, or pass --columns.")
+    return (header + [""] * width)[:width]

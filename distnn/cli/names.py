@@ -1,0 +1,49 @@
+"""Finding a column by the name that a person gives it."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+_LISTED = 20
+
+
+def fold(name: str) -> str:
+    """`Hours per week`, `hours_per_week` and `HOURS-PER-WEEK` are one name."""
+    return re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def quoted(name: str) -> Column:
+    """Spark would take a dot in a name for a field of a struct."""
+    return F.col("`{}`".format(name.replace("`", "``")))
+
+
+def numbered(index: int) -> str:
+    return f"c{index + 1}"
+
+
+def matches(name: str, columns: Sequence[str]) -> list[str]:
+    return [name] if name in columns else [column for column in columns if fold(column) == fold(name)]
+
+
+def find(name: str, columns: Sequence[str], place: str, advice: str = "") -> str:
+    found = matches(name, columns)
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise ValueError(f"In {place}, {name!r} could be any of {listed(found)}. Spell it as the file does.")
+    close = difflib.get_close_matches(name, columns, n=1, cutoff=0.75)
+    guess = f" Is it {close[0]!r}?" if close else ""
+    raise ValueError(f"{place} has no column {name!r}.{guess} Its columns are {listed(columns)}. {advice}".strip())
+
+
+def listed(values: Sequence[object]) -> str:
+    more = f" and {len(values) - _LISTED:,} more" if len(values) > _LISTED else ""
+    return ", ".join(map(shown, values[:_LISTED])) + more
+
+
+def shown(value: object) -> str:
+    return repr(f"{value[:80]}..." if isinstance(value, str) and len(value) > 80 else value)

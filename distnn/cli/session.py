@@ -1,0 +1,30 @@
+"""The Spark session of one command."""
+
+import logging
+
+import click
+from pyspark import SparkContext
+from pyspark.sql import SparkSession
+
+from distnn.spark.session import local_session
+
+_SQL_SETTINGS = {
+    "spark.sql.session.timeZone": "UTC",  # A file means the same on every machine.
+    "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252.
+}
+
+
+def start_spark() -> SparkSession:
+    """A session with settings of its own. Spark stops with the command, unless it was running before."""
+    ctx = click.get_current_context()
+    conf, running = ctx.meta.get("conf", {}), SparkContext._active_spark_context is not None
+    shared = local_session(ctx.meta.get("cores"), config={} if running else conf)
+    if not running:
+        ctx.call_on_close(shared.stop)
+        shared.sparkContext.setLogLevel("WARN" if ctx.meta.get("debug") else "OFF")  # Its errors come with traces.
+        for name in "DataFrameQueryContextLogger", "SQLQueryContextLogger":
+            logging.getLogger(name).disabled = not ctx.meta.get("debug")
+    spark = shared.newSession()
+    for key, value in _SQL_SETTINGS.items():
+        spark.conf.set(key, conf.get(key, value))
+    return spark

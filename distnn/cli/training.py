@@ -1,0 +1,132 @@
+"""`distnn train`."""
+
+import logging
+from typing import Any, NamedTuple
+
+import click
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from distnn import storage
+from distnn.cli import images, labels
+from distnn.cli.choices import Choices
+from distnn.cli.dialect import Dialect
+from distnn.cli.inputs import named, read_known
+from distnn.cli.model_folder import NOTE, Note, encodings_of, save_model
+from distnn.cli.names import fold, listed
+from distnn.cli.publishing import publishing
+from distnn.cli.reading import Table, read_table
+from distnn.cli.session import start_spark
+from distnn.cli.sources import Source, find_source
+from distnn.cli.typed import family_of, with_types
+from distnn.spark import NeuralClassifier, NeuralRegressor
+
+logger = logging.getLogger("distnn")
+
+_HELD_OUT = "_distnn_validation"
+
+
+class _Job(NamedTuple):
+    rows: DataFrame
+    validation: DataFrame | None
+    classes: list[Any] | None
+    params: dict[str, Any]
+    columns: list[str]
+
+
+def train(data: str, out: str, overwrite: bool, dialect: Dialect, choices: Choices) -> None:
+    source = find_source(data, dialect.format)
+    held_out = find_source(choices.validation, dialect.format) if choices.validation else None
+    choices.check(source.is_table)
+    if held_out and held_out.is_table != source.is_table:
+        raise ValueError(f"Of {source.place} and {held_out.place}, one is a table and the other images.")
+    with publishing(out, overwrite, NOTE, [data, choices.validation, choices.checkpoint_dir]) as draft:
+        job = (_table_job if source.is_table else _image_job)(start_spark(), source, held_out, dialect, choices)
+        fitted = _fit(job, choices)
+        for name, encoding in encodings_of(fitted.stage).items():
+            labels.warn_of_lookalikes(name, getattr(encoding, "values", []))
+        save_model(fitted, Note(job.columns, list(dialect.missing)), draft)
+    click.echo(f"Saved the model to {storage.without_credentials(out)}")
+
+
+def _fit(job: _Job, choices: Choices) -> Any:
+    rows, params, label = job.rows, job.params | choices.params(), job.params["labelCol"]
+    if job.classes is None:
+        if choices.balanced:
+            raise ValueError(
+                f"--balanced is for classes, but {label!r} is regressed. Pass --task classify, or drop it."
+            )
+        logger.info("Regressing %r.%s", label, "" if choices.task else " If it holds classes, pass --task classify.")
+    else:
+        doubt = not choices.task and job.columns and not isinstance(job.classes[0], str | bool)
+        advice = " If they are amounts, pass --task regress." if doubt else ""
+        logger.info("Classifying %r into %s.%s", label, listed(job.classes), advice)
+    if (validation := job.validation) is not None:
+        if job.classes is not None:
+            index = labels.class_index(validation, label, job.classes, "The validation data")
+            validation = validation.withColumn(label, F.array(*map(F.lit, job.classes))[index])
+        rows = rows.withColumn(_HELD_OUT, F.lit(False))
+        rows = rows.unionByName(validation.withColumn(_HELD_OUT, F.lit(True)), allowMissingColumns=True)
+        params["validationIndicatorCol"] = _HELD_OUT
+    return (NeuralRegressor if job.classes is None else NeuralClassifier)(**params).fit(rows)
+
+
+def _table_job(
+    spark: SparkSession, source: Source, held_out: Source | None, dialect: Dialect, choices: Choices
+) -> _Job:
+    table = read_table(spark, source, dialect, [choices.label or "label"])
+    try:
+        label = table.find(choices.label or "label")
+    except ValueError as error:
+        raise ValueError(f"{'' if choices.label else 'Pass --label, the column to predict: '}{error}") from None
+    weights = [table.find(choices.weight)] if choices.weight else []
+    categorical = [table.find(name) for name in choices.categorical]
+    features = _features(table, choices, [label, *weights])
+    wanted = {name: "text" if name in categorical else None for name in [*features, label]}
+    typed = with_types(table, wanted | dict.fromkeys(weights, "number"))
+    if empty := [name for name in features if name in typed.empty]:
+        logger.warning("Leaving out %s, with no values.", listed(empty))
+    if not (features := [name for name in features if name not in empty]):
+        raise ValueError(f"{source.place} has no column to learn {label!r} from.")
+
+    rows = named(typed, [*features, label, *weights]).persist()  # The fit reads them more than once.
+    click.get_current_context().call_on_close(rows.unpersist)
+    rows = labels.labelled(rows, label, source.place)
+    families = {field.name: family_of(field.dataType) for field in rows.schema}
+    for family in dict.fromkeys(families[name] for name in features):
+        title = {"text": "categories", None: "they are stored"}.get(family, f"{family}s")
+        logger.info("Reading as %s: %s.", title, listed([name for name in features if families[name] == family]))
+    params = {"featuresCol": features, "labelCol": label} | ({"weightCol": weights[0]} if weights else {})
+    validation = None
+    if held_out:
+        width = rows.schema["features"].metadata.get("numFeatures") if source.format == "libsvm" else None
+        _, other = read_known(spark, held_out, dialect, families, [list(table.columns)], width)
+        validation = labels.labelled(named(other, list(families)), label, held_out.place)
+    return _Job(rows, validation, labels.find_classes(rows, label, choices.task), params, list(table.columns))
+
+
+def _features(table: Table, choices: Choices, reserved: list[str]) -> list[str]:
+    """In the order of their names, so that the model does not depend on the file's."""
+    chosen = {table.find(name) for name in choices.features}
+    if both := chosen & set(reserved):
+        raise ValueError(f"{listed(sorted(both))} cannot be a feature, as it is the label or the weight.")
+    ignored = {table.find(name) for name in choices.ignore} | set(reserved)
+    if not chosen and (unnamed := [name for name in table.unnamed if name not in ignored]):
+        logger.info("Leaving out %s, with no name in the header.", listed(unnamed))
+    return sorted((chosen or set(table.columns) - set(table.unnamed)) - ignored, key=lambda name: (fold(name), name))
+
+
+def _image_job(spark: SparkSession, source: Source, held_out: Source | None, _: Dialect, choices: Choices) -> _Job:
+    def read(source: Source, training: bool) -> DataFrame:
+        frame = images.read_images(spark, source, training)
+        if "label" not in frame.columns:
+            raise ValueError(f"{source.place} has no classes. Put each class's images in a subfolder of its name.")
+        return frame
+
+    rows, validation = read(source, True), read(held_out, False) if held_out else None
+    classes = labels.find_classes(rows, "label", "classify") or []
+    if source.format != "images":
+        classes = list(range(classes[-1] + 1))
+    params = {"featuresCol": "features", "labelCol": "label", **images.network_params(source, choices, len(classes))}
+    shape = params.get("inputShape")
+    return _Job(images.as_pixels(rows, shape), validation and images.as_pixels(validation, shape), classes, params, [])

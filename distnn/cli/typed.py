@@ -1,0 +1,112 @@
+"""Giving a table's columns of text their types: one pass over all cells to decide, and a lazy one to convert."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from distnn.cli import cells
+from distnn.cli.cells import Reading, Tally
+from distnn.cli.kinds import choose_readings
+from distnn.cli.names import shown
+from distnn.cli.reading import RAGGED, Table
+from distnn.spark.shipping import ship_distnn
+
+_SPARK_TYPES = {
+    "text": T.StringType(),
+    "boolean": T.BooleanType(),
+    "integer": T.LongType(),
+    "number": T.DoubleType(),
+    "date": T.DateType(),
+    "timestamp": T.TimestampType(),
+}
+
+
+class Typed(NamedTuple):
+    """`frame` has the table's own columns, and after them the typed ones, which `columns` names."""
+
+    frame: DataFrame
+    columns: dict[str, str]
+    empty: Sequence[str] = ()
+
+
+def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[str, str] | None = None) -> Typed:
+    """The arguments are as in `choose_readings`. Parquet's types are believed, unless the model needs others."""
+    frame, columns = table.frame, {name: table.columns[name] for name in wanted}
+    types = {field.name: field.dataType for field in frame.schema}
+    texts = {name: column for name, column in columns.items() if isinstance(types[column], T.StringType)}
+    if table.source.format == "parquet":
+        texts = {name: column for name, column in texts.items() if wanted[name] not in (None, "text")}
+    for name, column in columns.items():
+        if wanted[name] == "text" and not isinstance(types[column], T.StringType):
+            frame, columns[name] = frame.withColumn(f"{column}t", _as_text(column, types[column])), f"{column}t"
+    if not texts:
+        return Typed(frame, columns)
+    ship_distnn(frame.sparkSession)
+    forms = _survey(table, texts)
+    readings = choose_readings(forms, wanted, table.dialect, table.source.place, problems)
+
+    added = [T.StructField(f"{texts[name]}t", _SPARK_TYPES[reading.kind]) for name, reading in readings.items()]
+    plan = [(texts[name], reading, f"Column {name!r} of {table.source.place}") for name, reading in readings.items()]
+    convert = functools.partial(_convert, plan, table.dialect.missing)
+    frame = frame.mapInArrow(convert, T.StructType([*frame.schema, *added]))
+    empty = [name for name in texts if not forms[name]]
+    return Typed(frame, columns | {name: f"{column}t" for name, column in texts.items()}, empty)
+
+
+def family_of(kind: T.DataType) -> str | None:
+    families = {"text": T.StringType, "boolean": T.BooleanType, "number": T.NumericType}
+    if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType):
+        return "date"
+    return next((family for family, parent in families.items() if isinstance(kind, parent)), None)
+
+
+def _as_text(column: str, kind: T.DataType) -> Column:
+    """A code is 7, even where a gap has turned its column into floats."""
+    value = F.col(column)
+    if not isinstance(kind, T.DoubleType | T.FloatType):
+        return value.cast("string")
+    is_whole = (F.abs(value) < 1e18) & (value % 1 == 0)
+    return F.when(is_whole, value.cast("long").cast("string")).when(~F.isnan(value), value.cast("string"))
+
+
+def _survey(table: Table, texts: Mapping[str, str]) -> dict[str, dict[str, Tally]]:
+    checked = [*texts.values(), RAGGED] if RAGGED in table.frame.columns else list(texts.values())
+    tally = functools.partial(_tally, table.dialect.missing)
+    tallies = table.frame.select(*checked).mapInArrow(tally, "name string, form string, cells long, example string")
+    found: dict[str, dict[str, Tally]] = {column: {} for column in checked}
+    for column, form, *total in tallies.groupBy("name", "form").agg(F.sum("cells"), F.min("example")).collect():
+        found[column][form] = Tally(*total)
+    if ragged := found.get(RAGGED):
+        raise ValueError(
+            f"{table.source.place} has {len(table.columns)} columns, but some rows have more or fewer fields, such as "
+            f"{shown(min(tally.example for tally in ragged.values()))}. Remove them, or quote the text that holds "
+            f"a {table.dialect.separator!r}."
+        )
+    return {name: dict(sorted(found[column].items())) for name, column in texts.items()}
+
+
+def _tally(missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        rows = [
+            {"name": name, "form": form, "cells": tally.cells, "example": tally.example[:200]}
+            for name, column in zip(batch.schema.names, batch.columns)
+            for form, tally in cells.tally(column if name == RAGGED else cells.clean(column, missing)).items()
+        ]
+        if rows:
+            yield pa.RecordBatch.from_pylist(rows)
+
+
+def _convert(plan: list[tuple[str, Reading, str]], missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        arrays = []
+        for column, reading, subject in plan:
+            try:
+                arrays.append(cells.convert(cells.clean(batch.column(column), missing), reading))
+            except ValueError as error:
+                raise ValueError(f"{subject} cannot be read: {error}. Correct it, or pass it to --na.") from None
+        yield pa.record_batch([*batch.columns, *arrays], names=[*batch.schema.names, *(f"{c}t" for c, _, _ in plan)])

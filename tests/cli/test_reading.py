@@ -1,0 +1,99 @@
+"""A CSV file as people save it gives the clean file's cells, or names the cause."""
+
+import gzip
+
+import pytest
+
+from distnn.cli.dialect import Dialect
+from distnn.cli.layout import find_layout
+from distnn.cli.reading import read_table
+from distnn.cli.sources import find_source
+from distnn.cli.typed import with_types
+
+CLEAN = 'age,city,income\n39,Zürich,low\n50,"Paris, ""Texas""",high\n28,,low\n'
+BODY = CLEAN.partition("\n")[2]
+NAMES = ["age", "city", "income"]
+ROWS = [("39", "Zürich", "low"), ("50", 'Paris, "Texas"', "high"), ("28", None, "low")]
+
+
+@pytest.fixture
+def read(spark, tmp_path):
+    def read(content, name="people.csv", **options):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        source = find_source(str(tmp_path / name.partition("/")[0]), None)
+        return read_table(spark, source, Dialect(**options))
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        (CLEAN.replace("\n", "\r\n", 1), {}),
+        (CLEAN.replace(",", ";").replace("Paris;", "Paris,"), {}),
+        (CLEAN.replace(",", "\t").replace("Paris\t", "Paris,").encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.replace(",", ", ").replace("Paris, ", "Paris,"), {}),
+        ("\nPeople of 2024\n\nExported,yesterday\n" + CLEAN + ",,\n  \n\n", {}),
+        ("People of 2024,,\n,,\n" + CLEAN, {}),
+        ("sep=,\n" + CLEAN.replace("\n", ",\n"), {}),
+        ("|1x3 Cross validator\n" + BODY, {"columns": tuple(NAMES)}),
+        ("\ufeff" + BODY, {"columns": tuple(NAMES)}),
+        (gzip.compress(CLEAN.encode()), {"name": "people [2] *.CSV.gz"}),
+    ],
+    ids=range(12),
+)
+def test_the_clean_files_cells(read, content, options):
+    table = read(content, **options)
+    assert table.frame.select(*(table.columns[name] for name in NAMES)).collect() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "names"),
+    [
+        (BODY, [], ["c1", "c2", "c3"]),
+        ("39,,\n" + BODY, [], ["c1", "c2", "c3"]),
+        ("p,x,s\ne,x,s\np,b,y\n", [], ["c1", "c2", "c3"]),
+        ("class,cap,stem\ne,x,s\np,b,y\n", [], ["class", "cap", "stem"]),
+        ("1,5;2,5\n3,5;4,5\n", [], ["c1", "c2"]),
+        ("town,2023,2024\nBern,1,2\n", ["Town"], ["town", "2023", "2024"]),
+        ("person,place,money\n" + CLEAN, ["income"], NAMES),
+        (",age\n0,39\n1,50\n", [], ["", "age"]),
+        ("age\n39\n50\n", [], ["age"]),
+    ],
+)
+def test_the_header_is_told_from_data(tmp_path, content, expected, names):
+    (tmp_path / "a.csv").write_text(content, "utf-8")
+    layout = find_layout(str(tmp_path / "a.csv"), Dialect(), expected)
+    assert layout.names == names and (layout.has_header or not layout.above)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no rows"),
+        ("age,city\n", "has no rows"),
+        (CLEAN.encode("cp1252"), "is not utf-8 text.*--encoding cp1252"),
+        (CLEAN.encode("utf-16"), "--encoding utf-16"),
+        ("a,a\n1,2\n", "several columns named 'a'"),
+        ("a,b\n0,1,2\n1,3,4\n", "2 column names.*rows of 3 fields"),
+        ("x" * 2**21, "no whole row"),
+        (CLEAN + "31,Paris, Texas,low\n", "more or fewer fields, such as '31,Paris, Texas,low'"),
+        (CLEAN + "31,Par", "more or fewer fields, such as '31,Par'"),
+    ],
+    ids=range(9),
+)
+def test_the_cause_is_named(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        table = read(content)
+        with_types(table, dict.fromkeys(table.columns))
+
+
+def test_a_folders_parts_are_one_table(read):
+    read(CLEAN, "parts/a.csv")
+    read("age,city,income\n", "parts/b.csv")
+    assert read(CLEAN.upper(), "parts/c.csv").frame.count() == 6
+    with pytest.raises(ValueError, match=r"'a\.csv' and 'd\.csv' are not"):
+        read("city,age,income\nBern,3,low\n", "parts/d.csv")
