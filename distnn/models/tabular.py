@@ -10,7 +10,7 @@ from distnn.autodiff import DifferentiableField
 
 _EMBEDDING_SIZE = 8
 _LARGE_EMBEDDING_SIZE, _MANY_IDS = 32, 1000
-_MAX_WIDE_WEIGHTS = 2**21  # Every step sends and updates them all.
+_MAX_DENSE_WEIGHTS = 2**21  # In one layer. Every step sends and updates them all.
 
 
 class Ramps(nn.Module):
@@ -52,12 +52,13 @@ class TabularNetwork(nn.Module):
         self.ramps = Ramps(ramp_means) if number_count else None
         width = number_count - self.ramps.positions + self.ramps.ramps if self.ramps else 0
         size = _LARGE_EMBEDDING_SIZE if max(id_counts, default=0) >= _MANY_IDS else _EMBEDDING_SIZE
-        self.embedding = nn.Embedding(sum(id_counts), size) if id_counts else None
+        sparse = sum(id_counts) * size > _MAX_DENSE_WEIGHTS
+        self.embedding = nn.Embedding(sum(id_counts), size, sparse=sparse) if id_counts else None
         if self.embedding:
             self.embedding.weight.forward[...] = 0
         first = [*hidden_layers, outputs][0]
         self.projections = [
-            nn.Linear(inputs, min(first, max(16, _MAX_WIDE_WEIGHTS // inputs)), bias=False) for inputs in wide_sizes
+            nn.Linear(inputs, min(first, max(16, _MAX_DENSE_WEIGHTS // inputs)), bias=False) for inputs in wide_sizes
         ]
         width += size * len(id_counts) + sum(layer.out_features for layer in self.projections)
         self.layers = nn.Sequential()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import logging
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from distnn.spark.trainer import SparkTrainer
 from distnn.train import defaults, snapshot
 from distnn.train.history import History
 from distnn.train.recipe import as_list
+
+logger = logging.getLogger("distnn")
 
 _FOR_BUILT_NETWORKS = ("hiddenLayers", "dropout", "categoricalCols", "maxCategories")
 _FOR_OWN_NETWORKS = ("inputShape", "transforms", "augment")
@@ -61,15 +64,14 @@ def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage,
     batch_size = stage.getBatchSize() or defaults.batch_size(found.rows)
     epochs = stage.getEpochs() or defaults.epochs(found.rows, batch_size)
     decay = stage.getWeightDecay()
-    if decay is None:
-        decay = defaults.weight_decay(found.rows) if stage.getModel() is None else defaults.USUAL_WEIGHT_DECAY
+    decay = defaults.weight_decay(network, found.rows) if decay is None else decay
     options = {"metrics": _metrics(target), **(stage.getTrainerOptions() or {})}
     if validation is not None:
         options["callbacks"] = [*as_list(options.get("callbacks")), EarlyStopping(patience=stage.getPatience())]
     trainer = SparkTrainer(
         network,
         loss,
-        defaults.optimizer(stage.getLearningRate(), decay, epochs),
+        defaults.optimizer(network, stage.getLearningRate(), decay, epochs),
         batch_size=batch_size,
         replicas=stage.getReplicas(),
         seed=stage.getSeed(),
@@ -103,6 +105,8 @@ def _check_settings(stage: Any, df: DataFrame) -> None:
         raise ValueError(f"{min(unused)} shapes the network that is built from the columns. With model=, leave it out.")
     if "patience" in given and not stage.getValidationIndicatorCol():
         raise ValueError("patience needs validation rows. Mark some in a boolean column, as validationIndicatorCol.")
+    if unknown := set(stage.getTrainerOptions() or {}) - set(SparkTrainer.__init__.__kwdefaults__ or {}):
+        raise ValueError(f"trainerOptions sets {min(unknown)!r}, which is not one of SparkTrainer's options.")
     if doubled := _SET_BY_PARAMS.intersection(stage.getTrainerOptions() or {}):
         raise ValueError(f"trainerOptions sets {min(doubled)!r}, which has a Param of its own. Set that instead.")
 
@@ -125,6 +129,13 @@ def _built_network(stage: Any, df: DataFrame, roles: TableRoles, found: Survey, 
     encoder, ramp_means = found.encoder(roles, stage.getMaxCategories(), frequent)
     if not (encoder.number_count or encoder.id_counts or encoder.wide_sizes):
         raise DataError(f"The features {encoder.names} are empty, or the same in every row. There is nothing to learn.")
+    for name in found.numbers_as_text(roles):
+        if name.lower() not in map(str.lower, stage.getCategoricalCols()):
+            logger.warning(
+                "Column '%s' holds numbers as strings, which are taken for categories. "
+                "Cast it to double if they are quantities, or list it in categoricalCols if they are codes.",
+                name,
+            )
     inputs = encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes
     with drawing_from(stage.getSeed()):
         return TabularNetwork(*inputs, stage.getHiddenLayers(), stage.getDropout(), target.outputs), encoder

@@ -14,6 +14,7 @@ from distnn.data.local import plain_errors
 from distnn.data.readers import input_shapes
 from distnn.data.table import cells
 from distnn.nn.module import Module
+from distnn.train.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
 from distnn.train.recipe import transform_list, whole_number
 
 Check = Callable[[str, Any], Any]
@@ -145,9 +146,10 @@ class StageParams(Params):
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(featuresCol="features", labelCol="label", predictionCol="prediction", patience=3, seed=0)
-        self._setDefault(categoricalCols=[], maxCategories=10_000, handleInvalid="keep", hiddenLayers=[128, 64])
-        self._setDefault(dropout=0.1, learningRate=0.004, epochs=None, batchSize=None, weightDecay=None, replicas=None)
+        self._setDefault(featuresCol="features", labelCol="label", predictionCol="prediction", patience=5)
+        self._setDefault(categoricalCols=[], maxCategories=10_000, handleInvalid="keep", seed=0)
+        self._setDefault(hiddenLayers=HIDDEN_LAYERS, dropout=DROPOUT, learningRate=LEARNING_RATE)
+        self._setDefault(epochs=None, batchSize=None, weightDecay=None, replicas=None)
 
     def _value(self, name: str) -> Any:
         value = self._paramMap.get(self.getParam(name))

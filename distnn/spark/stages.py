@@ -19,6 +19,7 @@ from distnn.spark.stage_files import StageReader, StageWriter
 from distnn.spark.stage_fit import fit_stage
 from distnn.spark.stage_models import NeuralClassifierModel, NeuralRegressorModel
 from distnn.spark.stage_params import ClassifierParams, EstimatorParams
+from distnn.train.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
 
 _STEPS = ("transforms", "augment")
 
@@ -63,11 +64,11 @@ class NeuralClassifier(NeuralEstimator, ClassifierParams):
         featuresCol: str | Sequence[str] = "features",
         labelCol: str = "label",
         model: Module | None = None,
-        hiddenLayers: Sequence[int] = (128, 64),
-        dropout: float = 0.1,
+        hiddenLayers: Sequence[int] = HIDDEN_LAYERS,
+        dropout: float = DROPOUT,
         epochs: int | None = None,
         batchSize: int | None = None,
-        learningRate: float = 0.004,
+        learningRate: float = LEARNING_RATE,
         weightDecay: float | None = None,
         replicas: int | None = None,
         seed: int = 0,
@@ -76,7 +77,7 @@ class NeuralClassifier(NeuralEstimator, ClassifierParams):
         handleInvalid: str = "keep",
         weightCol: str | None = None,
         validationIndicatorCol: str | None = None,
-        patience: int = 3,
+        patience: int = 5,
         checkpointDir: storage.Location | None = None,
         inputShape: InputShape = None,
         transforms: Sequence[Transform] | None = None,
@@ -106,11 +107,11 @@ class NeuralRegressor(NeuralEstimator):
         featuresCol: str | Sequence[str] = "features",
         labelCol: str = "label",
         model: Module | None = None,
-        hiddenLayers: Sequence[int] = (128, 64),
-        dropout: float = 0.1,
+        hiddenLayers: Sequence[int] = HIDDEN_LAYERS,
+        dropout: float = DROPOUT,
         epochs: int | None = None,
         batchSize: int | None = None,
-        learningRate: float = 0.004,
+        learningRate: float = LEARNING_RATE,
         weightDecay: float | None = None,
         replicas: int | None = None,
         seed: int = 0,
@@ -119,7 +120,7 @@ class NeuralRegressor(NeuralEstimator):
         handleInvalid: str = "keep",
         weightCol: str | None = None,
         validationIndicatorCol: str | None = None,
-        patience: int = 3,
+        patience: int = 5,
         checkpointDir: storage.Location | None = None,
         inputShape: InputShape = None,
         transforms: Sequence[Transform] | None = None,

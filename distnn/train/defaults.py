@@ -1,23 +1,36 @@
-"""The recipe that the ML stages choose from the number of rows."""
+"""The recipe that the ML stages choose from the number of rows, so that a small table is not learned by heart."""
 
 import math
 
 from distnn import optim
+from distnn.models.tabular import TabularNetwork
+from distnn.nn.module import Module
 
-USUAL_WEIGHT_DECAY = 0.01
+HIDDEN_LAYERS = (128, 64)
+DROPOUT = 0.1
+LEARNING_RATE = 0.004
 
 
 def batch_size(rows: int) -> int:
-    return min(max(2 ** round(math.log2(1.4 * math.sqrt(rows))), 32), 4096)
+    """A power of two, up to twice the root of `rows`."""
+    return min(max(2 ** int(math.log2(2 * math.sqrt(rows))), 32), 4096)
 
 
 def epochs(rows: int, batch_size: int) -> int:
-    return max(4, math.ceil(min(800, 2 * rows) / math.ceil(rows / batch_size)))
+    """Enough for as many steps as rows, or a thousand."""
+    return max(4, math.ceil(min(rows, 1000) / math.ceil(rows / batch_size)))
 
 
-def weight_decay(rows: int) -> float:
-    return 0.3
+def weight_decay(network: Module, rows: int) -> float:
+    """A built network forgets a row within a few epochs. A user's own gets PyTorch's default."""
+    return min(4.0, 200 / math.sqrt(rows)) if isinstance(network, TabularNetwork) else 0.01
 
 
-def optimizer(learning_rate: float, weight_decay: float, epochs: int) -> optim.Optimizer:
-    return optim.AdamW(optim.CosineAnnealingLR(learning_rate, warmup=epochs / 20), weight_decay=weight_decay)
+def optimizer(network: Module, learning_rate: float, weight_decay: float, epochs: int) -> optim.Optimizer:
+    groups = {}
+    if isinstance(network, TabularNetwork):
+        groups["*.bias"] = {"weight_decay": 0.0}
+        if network.embedding:  # A rare value's embedding is the first place where rows get memorised.
+            groups["embedding"] = {"weight_decay": max(weight_decay, min(10 * weight_decay, 8.0))}
+    schedule = optim.CosineAnnealingLR(learning_rate, warmup=epochs / 20)
+    return optim.AdamW(schedule, weight_decay=weight_decay, groups=groups)

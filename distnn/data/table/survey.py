@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from distnn.data.table.scale import Scale
 from distnn.data.table.sketches import CategorySketch, NumberSketch, VectorSketch
 
 _MAX_RAMPS, _MAX_RAMPS_IN_ALL = 64, 1024
+_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?\s*")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,16 @@ class Survey:
         categories = (name for name, kind in roles.features.items() if kind == "category")
         return [name for name in categories if self.sketches[name].counts is None]
 
+    def numbers_as_text(self, roles: TableRoles) -> list[str]:
+        """The string columns that were most likely meant to be numbers, as when a CSV is read with no schema."""
+        texts = {name: self.sketches[name] for name, kind in roles.features.items() if kind == "category"}
+        seen = {
+            name: sketch.counts or self.example[name].drop_null().to_pylist()
+            for name, sketch in texts.items()
+            if sketch.text
+        }
+        return [name for name, values in seen.items() if values and all(map(_NUMBER.fullmatch, values))]
+
     @property
     def least_rows(self) -> int:
         """How many rows a category needs for an embedding of its own. With fewer, it would only memorise them."""
@@ -90,7 +101,7 @@ class Survey:
         """The encoder, and each number's `ramp_means`. `frequent` has the commonest values of the `uncounted`."""
         numbers = {name: _number_sketches(self.sketches[name]) for name in roles.features}
         count = max(1, sum(map(len, numbers.values())))
-        ramps = max(1, min(_MAX_RAMPS, _MAX_RAMPS_IN_ALL // count, ramps_for(self.rows)))
+        ramps = max(2, min(_MAX_RAMPS, _MAX_RAMPS_IN_ALL // count, round((self.rows / 128) ** 0.75)))
         encodings: list[Encoding] = []
         means = []
         for name, kind in roles.features.items():
@@ -106,10 +117,6 @@ class Survey:
             else:
                 encodings.append(Time(name, scales, roles.zone) if kind == "time" else Number(name, scales))
         return TableEncoder(encodings), means
-
-
-def ramps_for(rows: int) -> int:
-    return round(math.sqrt(rows) / 3)
 
 
 def _sketch(name: str, kind: Kind, array: pa.Array, roles: TableRoles) -> Any:
