@@ -1,5 +1,6 @@
 """Writes each epoch's record for TensorBoard."""
 
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -31,7 +32,7 @@ class TensorBoard(Callback):
         with tempfile.TemporaryDirectory() as folder:
             with _library().SummaryWriter(folder, purge_step=None if self._has_epochs else epoch) as writer:
                 for name, value in record.items():
-                    if name != "epoch":
+                    if name != "epoch" and math.isfinite(value):  # The library warns of each that is not.
                         writer.add_scalar(_tag(name), value, epoch)
             self._write(b"".join(file.read_bytes() for file in Path(folder).iterdir()))
         self._has_epochs = True

@@ -71,3 +71,12 @@ def test_a_deleted_run_does_not_stop_a_resume(mlflow, tmp_path, caplog):
     mlflow.delete_run(first.run_id)
     history = trained(rows(), 2, callbacks=[second], checkpoint_dir=tmp_path).history
     assert logged(mlflow, second.run_id, "loss") == curve(history, "loss")[1:] and first.run_id in caplog.text
+
+
+def test_a_metrics_name_is_made_one_that_mlflow_takes(mlflow):
+    tracker = MLflow()
+    tracker.settings = {}
+    tracker.on_fit_begin()
+    tracker.on_epoch_end({"epoch": 1, "loss": 0.5, "val_hit@10": 0.25})
+    tracker.on_fit_end()
+    assert mlflow.get_run(tracker.run_id).data.metrics == {"loss": 0.5, "val_hit_10": 0.25}
