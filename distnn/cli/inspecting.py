@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from pyspark.sql import functions as F
 
-from distnn import storage
+from distnn import load, storage
 from distnn.cli import images
 from distnn.cli.dialect import Dialect
 from distnn.cli.names import listed, shown
@@ -12,7 +12,7 @@ from distnn.cli.reading import read_table
 from distnn.cli.session import start_spark
 from distnn.cli.sources import Source, find_source
 from distnn.cli.typed import with_types
-from distnn.interop import load, load_stage
+from distnn.interop import load_stage
 from distnn.nn import Module
 from distnn.train.history import Record
 
