@@ -78,6 +78,10 @@ def _read_csv(spark: SparkSession, source: Source, dialect: Dialect, expected: S
     titles = layout.above[: len(layout.above) - layout.has_header]
     if titles:
         logger.info("Skipping what is above the table: %s.", names.listed([" ".join(row).strip() for row in titles]))
+    if not (layout.has_header or dialect.columns or dialect.header is False):
+        logger.info("The first row of %s looks like data. If it is a header, pass --header.", source.place)
+    if any("=" in file.removeprefix(source.path).rpartition("/")[0] for file in files):
+        logger.warning("The names of the subfolders of %s are not read as columns. Parquet's are.", source.place)
     own = [name or names.numbered(index) for index, name in enumerate(layout.names)]
     if len(columns := _plain_names(own)) < len(own):
         raise ValueError(f"{source.place} has columns without a name. Name them, or pass --columns.")

@@ -6,7 +6,7 @@ import click
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 
-from distnn.spark.session import local_session
+from distnn.spark.session import is_submitted, local_session
 
 _SQL_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",  # A file means the same on every machine.
@@ -21,6 +21,7 @@ def start_spark() -> SparkSession:
     shared = local_session(ctx.meta.get("cores"), config={} if running else conf)
     if not running:
         ctx.call_on_close(shared.stop)
+    if not running and not is_submitted():  # A cluster's log is its owner's to set.
         shared.sparkContext.setLogLevel("WARN" if ctx.meta.get("debug") else "OFF")  # Its errors come with traces.
         for name in "DataFrameQueryContextLogger", "SQLQueryContextLogger":
             logging.getLogger(name).disabled = not ctx.meta.get("debug")

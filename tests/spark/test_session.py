@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from distnn.spark.session import check_java, local_session
@@ -31,3 +34,11 @@ def test_java_is_looked_for_on_the_path(tmp_path, monkeypatch):
 def test_the_session_is_quiet_and_on_loopback(spark):
     assert spark.conf.get("spark.driver.bindAddress") == "127.0.0.1" and spark.sparkContext.uiWebUrl is None
     assert spark._jvm.org.apache.logging.log4j.LogManager.getRootLogger().getLevel().toString() == "ERROR"
+
+
+@pytest.mark.slow
+def test_the_manuals_way_to_test_a_job(spark):
+    page = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    names["test_it_learns"](spark)
