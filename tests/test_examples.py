@@ -109,3 +109,10 @@ def test_a_hugging_face_model_is_fine_tuned(tmp_path):
     pd.DataFrame(rows, columns=["text", "label"]).to_parquet(tmp_path / "reviews")
     assert accuracy(submit(tmp_path, "finetune_text.py", "reviews")) > 90
     assert (tmp_path / "finetuned" / "model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_character_model_learns_a_repeating_text(tmp_path):
+    (tmp_path / "text").write_text("to be, or not to bé? " * 3000, encoding="utf-8")
+    output = submit(tmp_path, "char_model.py", "text", "--epochs", "2")
+    assert "to be, or not to bé? " * 2 in output and accuracy(output) > 90

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from threadpoolctl import threadpool_limits
 
-from distnn.data.arrow import ColumnRoles
+from distnn.data.arrow import ColumnRoles, run_by_length
 from distnn.data.batch import Transform
 from distnn.data.local import plain_errors
 from distnn.data.readers import InputShape
@@ -108,6 +108,10 @@ def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa
     absent = ~present.to_numpy(zero_copy_only=False)
     columns = dict(zip(roles.names, (table.filter(present) if absent.any() else table).columns))
     with unpacked(package) as (model, transform):
-        outputs = run_network(model, PlainColumns(roles.features, roles.shapes, transform), columns, roles.origin)
-    offsets = pa.array(offsets_of(np.where(absent, 0, outputs.shape[1])), pa.int32())
-    return pa.ListArray.from_arrays(offsets, pa.array(outputs.ravel()), mask=pa.array(absent))
+        encoder = PlainColumns(roles.features, roles.shapes, transform)
+        run = functools.partial(run_network, model, encoder, origin=roles.origin)
+        outputs = run_by_length(columns, dict(zip(roles.features, roles.shapes)), run)
+    is_ragged, sizes = outputs.dtype == object, np.zeros(len(absent), np.int64)
+    sizes[~absent] = list(map(len, outputs)) if is_ragged else outputs.shape[1]
+    values = pa.array(np.concatenate(outputs) if is_ragged else outputs.ravel())
+    return pa.ListArray.from_arrays(pa.array(offsets_of(sizes), pa.int32()), values, mask=pa.array(absent))

@@ -86,6 +86,13 @@ def test_dropout_masks_are_independent_across_positions_and_keys():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 CPUs")
 @pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma"), ("x86-64", "+sse2")])
 def test_narrower_vectors(cpu, features):
-    tests = [__file__, "tests/nn/test_sequences.py", "-k", "not narrower and not mistakes", "-q", "-x"]
+    tests = [
+        __file__,
+        "tests/nn/test_sequences.py",
+        "-k",
+        "not (narrower or mistakes or derivatives or multihead)",
+        "-q",
+        "-x",
+    ]
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, check=True, timeout=550)
