@@ -10,7 +10,7 @@ import numpy as np
 
 LABEL_PADDING = -100  # The `ignore_index` that losses and metrics have by default.
 
-_TYPES = {ord("f"): np.dtype("<f4"), ord("i"): np.dtype("<i8")}
+_TYPES: dict[int, np.dtype] = {ord("f"): np.dtype("<f4"), ord("i"): np.dtype("<i8")}
 
 
 def to_rows(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -141,3 +141,11 @@ def test_bad_rows_are_named(rows, shape, message):
     if shape != (2, -1):
         with pytest.raises(ValueError, match=message):
             summary_of_arrow(rows, [0, 1], shape)
+
+
+@pytest.mark.parametrize(
+    "options", [{"loss": nn.MSELoss()}, {"loss": nn.CrossEntropyLoss(ignore_index=0)}, {"metrics": ["mae"]}], ids=str
+)
+def test_padded_labels_are_never_counted_unawares(options):
+    with pytest.raises(ValueError, match="Array y holds rows of 1 to 11 labels, so batches are padded with -100"):
+        trainer(**options).fit((TOKENS, TAGS), input_shape=ANY)
