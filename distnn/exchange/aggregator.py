@@ -94,7 +94,7 @@ class Aggregator:
         self._kept = min(max(MAX_LAG_BYTES // max(4 * spec.size, 1), 2), MAX_LAG_STEPS) if drop else 1
         self._step = 0
         self._closed = False
-        self._departures: list[ChannelError] = []
+        self._departures: list[str] = []  # Not the errors, whose tracebacks would keep the shared memory alive.
         for index, channel in enumerate(channels):
             channel.name = f"task {index} ({channel.name})"
             channel.timeout_s = spec.timeout_s
@@ -158,7 +158,7 @@ class Aggregator:
             if self._closed or len(self._departures) == len(tasks):
                 return []
             if arrived and self._departures:
-                raise self._departures[0]
+                raise ChannelError(self._departures[0])
             go_on_at = quorum_at + drop.limit_s if drop and not laggards else math.inf
             ready = selector.select(min(max(go_on_at - monotonic(), 0), _RECHECK_S))
             now = monotonic()
@@ -184,7 +184,7 @@ class Aggregator:
             channel.read(task.request)
         except ChannelError as error:  # Between steps, this is also how a task finishes.
             selector.unregister(channel.fd)
-            self._departures.append(error)
+            self._departures.append(str(error))
             return False
         task.step += 1
         step, _, has_gradients = task.request[:REQUEST_FIELDS].tolist()

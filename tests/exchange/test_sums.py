@@ -1,6 +1,9 @@
+import gc
+import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,3 +189,28 @@ def test_a_misshapen_gradient_is_refused(gradients):
 def test_an_unknown_compression_is_refused():
     with pytest.raises(ValueError, match="'fp16'"):
         SumSpec(1, 1, 1, "fp16")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@each_exchange
+def test_shared_memory_goes_with_the_sum_and_waits_for_no_garbage_collection(exchange):
+    def run():
+        spec = SumSpec(2, 10, 1)
+        with OPEN_SUMS[exchange](spec, [[0], [1]]) as (sums, serving):
+            list(run_steps(sums, [draw(spec, 0)]))
+            assert mappings() > before
+            for each in sums:
+                each.close()
+            return serving and serving.result()
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:distnn")
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = mappings()
+        run()
+        assert mappings() == before
+    finally:
+        gc.enable()
