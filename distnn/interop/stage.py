@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from distnn.data.arrow import run_by_length
 from distnn.data.columns import DataError
 from distnn.data.local import plain_errors
 from distnn.data.table.cells import Columns
@@ -82,7 +83,8 @@ class FittedStage:
         columns |= {origin: origins} if origin else {}
         if refused.any():
             columns = {name: array.filter(~refused) for name, array in columns.items()}
-        outputs = run_network(self.network, self._encoder, columns, origin)
+        shapes = dict(zip(self._encoder.names, getattr(self._encoder, "shapes", ())))
+        outputs = run_by_length(columns, shapes, lambda rows: run_network(self.network, self._encoder, rows, origin))
         results = self._target.decode(outputs.reshape(len(outputs), self._target.outputs))
         scores = pa.StructArray.from_arrays(list(results.values()), list(results))
         return scores.take(pa.array(np.cumsum(~refused) - 1, mask=refused)) if refused.any() else scores
@@ -103,9 +105,10 @@ class FittedStage:
 
 def run_network(network: Module, encoder: Encoder, columns: Columns, origin: str | None = None) -> np.ndarray:
     """Each row's outputs, flat. The column `origin` has the rows' files."""
-    results = []
+    results, batch_size = [], 64 if isinstance(encoder, PlainColumns) else 512  # A built network's rows are small.
     for chunk in chunks(columns):
-        outputs = network.predict(*encoder.inputs(chunk, chunk[origin] if origin else None))
+        inputs = encoder.inputs(chunk, chunk[origin] if origin else None)
+        outputs = network.predict(*inputs, batch_size=batch_size)
         if isinstance(outputs, tuple):
             raise ValueError(
                 f"The model returns {len(outputs)} outputs, but a column holds one. Return one, or cat them."

@@ -29,8 +29,10 @@ def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
     if strays := [field.name for field in codes if field not in fields]:
         raise ValueError(f"categoricalCols has {strays}, which featuresCol does not. Add them there.")
     own_network = stage.getModel() is not None
+    for field in fields if own_network else ():
+        _check_plain(field)
     return TableRoles(
-        {field.name: _plain_kind(field) if own_network else _kind(field, field in codes) for field in fields},
+        {field.name: None if own_network else _kind(field, field in codes) for field in fields},
         label.name,
         "category" if classifies else "number",
         weight.name if weight else None,
@@ -101,7 +103,7 @@ def _is_indexed(field: T.StructField) -> bool:
     return indexed_count(field) > 0 and not field.metadata["ml_attr"].get("ord")
 
 
-def _plain_kind(field: T.StructField) -> None:
+def _check_plain(field: T.StructField) -> None:
     if not is_vector(field.dataType):
         wanted = "numbers, arrays, vectors or binary. Without model=, raw columns are encoded"
         _check_type(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -199,5 +200,5 @@ def _run_folder(stage: Any, network: nn.Module, roles: TableRoles, *frames: Data
     ]
     rows = [stage_rows.checksum(df, roles) for df in frames if df is not None]
     weights = snapshot.checksum([parameter.forward for parameter in network.parameters()])
-    name = xxh3_64_hexdigest(repr((facts, steps, rows, network, weights)).encode())
+    name = xxh3_64_hexdigest(re.sub(r" at 0x\w+", "", repr((facts, steps, rows, network, weights))).encode())
     return storage.join(stage.getCheckpointDir(), name)

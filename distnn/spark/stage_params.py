@@ -69,7 +69,8 @@ def _shape(_: str, value: Any) -> Any:
     several = isinstance(value, list | tuple) and any(each is None or isinstance(each, list | tuple) for each in value)
     with plain_errors():
         shapes = input_shapes(value, len(value) if several else 1)
-    return shapes if several else shapes[0]
+    lists = [shape if shape is None else list(shape) for shape in shapes]  # explainParams trips over a tuple.
+    return lists if several else lists[0]
 
 
 def _policy(name: str, value: Any) -> str:

@@ -129,7 +129,7 @@ def _encode(
 ) -> Iterator[pa.RecordBatch]:
     for columns in map(roles.usable, batches):
         if isinstance(encoder, TableEncoder):
-            inputs = encoder.encode(columns)
+            inputs: list[Any] = encoder.encode(columns)
             narrow = len(inputs) - len(encoder.wide_sizes)
             arrays = [*map(cells.lists, inputs[:narrow]), *map(_vectors, inputs[narrow:])]
         else:

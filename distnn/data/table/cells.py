@@ -124,11 +124,12 @@ def vectors(name: str, array: pa.Array) -> tuple[np.ndarray, Values | None]:
     if not (is_blank(array) or is_vector(array.type) or is_list(array.type)):
         raise wrong_type(name, array, "vectors or arrays")
     present, array = array.is_valid().to_numpy(zero_copy_only=False), array.drop_null()
-    rows, title, shape = len(array), f"Column '{name}'", []
+    rows, title = len(array), f"Column '{name}'"
     if not rows:
         return present, None
     if is_vector(array.type):
         return present, read_vectors(title, array)
+    shape: list[int] = []
     while is_list(array.type) and len(array):
         least, greatest = pc.min_max(array.value_lengths().fill_null(0)).as_py().values()
         if least != greatest:

@@ -103,7 +103,7 @@ class Survey:
         count = max(1, sum(map(len, numbers.values())))
         ramps = max(2, min(_MAX_RAMPS, _MAX_RAMPS_IN_ALL // count, round((self.rows / 128) ** 0.75)))
         encodings: list[Encoding] = []
-        means = []
+        means: list[np.ndarray] = []
         for name, kind in roles.features.items():
             sketch = self.sketches[name]
             scales = [Scale.of(each, ramps, sketch.nulls if kind == "vector" else 0) for each in numbers[name]]
