@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from distnn import models, nn
+from distnn.interop import TorchModule, log_mlflow_model
+from tests.data.tables import fit_locally
+from tests.interop.test_stage import customers
+
+mlflow = pytest.importorskip("mlflow")
+
+LAYER = """
+from distnn import nn
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * x
+"""
+
+SERVE = """
+import json, sys
+import mlflow, numpy as np, pandas as pd
+from mlflow.pyfunc.scoring_server import invocations
+
+stage, network = (mlflow.pyfunc.load_model(path) for path in sys.argv[1:3])
+reply = invocations(sys.argv[3], "application/json", stage, stage.metadata.get_input_schema())
+print(json.dumps([json.loads(reply.response)["predictions"], network.predict(np.ones((2, 3), np.float32)).tolist()]))
+assert sys.modules["distnn"].__file__.startswith(sys.argv[1])
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setattr(sys, "path", list(sys.path))  # Loading a model adds its code.
+        patch.chdir(folder)
+        mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
+        with mlflow.start_run():
+            yield
+        mlflow.set_tracking_uri(None)
+
+
+@pytest.mark.slow
+def test_a_new_process_serves_a_stage_and_a_users_layer_from_the_logged_code(tmp_path, monkeypatch):
+    (tmp_path / "my_layers.py").write_text(LAYER)
+    monkeypatch.syspath_prepend(tmp_path)
+    network = nn.Sequential(nn.Linear(3, 2), __import__("my_layers").Doubling())
+    frame = customers().drop(columns="usage")
+    stage, rows = fit_locally(frame), frame.drop(columns="label")[:5]
+    logged = [
+        log_mlflow_model(stage, "stage", input_example=rows),
+        log_mlflow_model(network, "network", code_paths=[str(tmp_path / "my_layers.py")]),
+    ]
+    paths = [mlflow.artifacts.download_artifacts(info.model_uri) for info in logged]
+    request = json.dumps({"dataframe_records": rows.astype({"joined": str}).to_dict("records")})
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        [sys.executable, "-c", SERVE, *paths, request], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    records, outputs = json.loads(result.stdout.splitlines()[-1])
+    expected = stage.predict(rows)
+    assert [record["predictedLabel"] for record in records] == list(expected.predictedLabel)
+    np.testing.assert_allclose([record["probability"] for record in records], np.stack(expected.probability))
+    np.testing.assert_array_equal(outputs, network.predict(np.ones((2, 3), np.float32)))
+
+
+def test_a_network_takes_arrays_frames_and_dicts():
+    network, x = models.mlp([3, 4, 2]), np.random.default_rng(0).random((5, 3))
+    info = log_mlflow_model(network, extra_pip_requirements=["six"])
+    served = mlflow.pyfunc.load_model(info.model_uri)
+    for rows in x, x.tolist(), pd.DataFrame(x), pd.DataFrame({"features": list(x)}), {"x": x}:
+        np.testing.assert_array_equal(served.predict(rows), network.predict(x))
+    with open(mlflow.pyfunc.get_model_dependencies(info.model_uri)) as file:
+        needs = {line.partition("=")[0] for line in file.read().split()}
+    assert {"numba", "six"} <= needs and not {"pyspark", "distnn"} & needs
+
+
+def test_what_cannot_be_logged_says_what_can():
+    with pytest.raises(TypeError, match=r"mlflow\.pytorch"):
+        log_mlflow_model(TorchModule(torch.nn.Linear(1, 1)))
+    with pytest.raises(TypeError, match="a Module or one fitted stage, not a str"):
+        log_mlflow_model("model")
