@@ -82,7 +82,7 @@ class FittedStage:
         origin = None if origins is None else "\0"  # No column has this name.
         columns |= {origin: origins} if origin else {}
         if refused.any():
-            columns = {name: array.filter(~refused) for name, array in columns.items()}
+            columns = {name: array.filter(pa.array(~refused)) for name, array in columns.items()}
         shapes = dict(zip(self._encoder.names, getattr(self._encoder, "shapes", ())))
         outputs = run_by_length(columns, shapes, lambda rows: run_network(self.network, self._encoder, rows, origin))
         results = self._target.decode(outputs.reshape(len(outputs), self._target.outputs))

@@ -1,4 +1,4 @@
-"""A saved stage's contents: a versioned JSON description, and a model file.
+"""A saved stage's contents: a versioned JSON description, its checksum, and a model file.
 
 They are the rows (name, part, content) of a Parquet table in the stage's folder `data`. So Spark writes and reads them
 wherever it keeps its own models, and pyarrow reads them without Spark.
@@ -15,6 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_128_digest
 
 from distnn import data, storage
 from distnn.data.batch import Transform
@@ -33,7 +34,7 @@ VERSION = 1
 FOLDER = "data"
 SCHEMA = pa.schema([("name", pa.string()), ("part", pa.int32()), ("content", pa.binary())])
 
-_DESCRIPTION, _NETWORK = "stage.json", "network.safetensors"
+_DESCRIPTION, _CHECKSUM, _NETWORK = "stage.json", "stage.xxh3", "network.safetensors"
 _PART_BYTES = 4 << 20
 _TARGETS = {kind.__name__: kind for kind in (Classes, Quantity)}
 _TRANSFORMS = {
@@ -74,7 +75,7 @@ def save_stage(stage: FittedStage, path: storage.Location) -> None:
     """Writes what `load_stage` reads, without Spark's metadata."""
     table = pa.table(list(map(list, zip(*parts_of(stage)))), schema=SCHEMA)
     with storage.write_atomically(storage.join(storage.join(path, FOLDER), "part-0.parquet")) as file:
-        pq.write_table(table, file, write_page_checksum=True)
+        pq.write_table(table, file)
 
 
 @contextlib.contextmanager
@@ -91,6 +92,7 @@ def loading(path: storage.Location) -> Iterator[None]:
 
 def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
     files = {_DESCRIPTION: json.dumps({"version": VERSION, **description}, separators=(",", ":")).encode()}
+    files[_CHECKSUM] = xxh3_128_digest(files[_DESCRIPTION])  # The model file has its own.
     if isinstance(network, TorchModule):
         raise TypeError(
             "Cannot save a stage that holds a TorchModule, whose network is code. Save the weights with "
@@ -118,6 +120,8 @@ def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
         raise ValueError(
             f"it has format version {description['version']!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
         )
+    if xxh3_128_digest(files[_DESCRIPTION].getvalue()) != files[_CHECKSUM].getvalue():
+        raise ValueError("it is damaged (its checksum does not match)")
     return description, model_file.from_file(io.BytesIO(files[_NETWORK].getvalue())) if _NETWORK in files else None
 
 
@@ -181,7 +185,7 @@ def _untagged(kinds: dict[str, Any], saved: dict[str, Any]) -> Any:
 
 def _rows(content: pa.BufferReader) -> list[Part]:
     try:
-        table = pq.ParquetFile(content, page_checksum_verification=True).read()
+        table = pq.ParquetFile(content).read()
     except (pa.ArrowInvalid, OSError) as error:
         raise ValueError(f"it is damaged ({error})") from None
     return list(zip(*table.to_pydict().values())) if table.column_names == SCHEMA.names else []

@@ -113,26 +113,26 @@ def test_version_1_gives_what_it_gave_in_spark_with_pyspark_never_imported():
 
 
 def rewrite(folder, change):
-    [description] = (part for part in stage_format.parts_of(load_stage(FIXTURE / "model")) if part[0] == "stage.json")
-    parts = [part for part in stage_format.parts_of(load_stage(FIXTURE / "model")) if part != description]
-    parts = change(json.loads(description[2]), parts)
+    description, _, network = stage_format.parts_of(load_stage(FIXTURE / "model"))
+    parts = change(json.loads(description[2]), network)
     (folder / "data").mkdir()
     pq.write_table(pa.table(list(map(list, zip(*parts))), schema=stage_format.SCHEMA), folder / "data" / "0.parquet")
 
 
 def described(saved):
-    return "stage.json", 0, json.dumps(saved).encode()
+    return stage_format.pack(saved, None)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved, parts: [described(saved | {"version": 2}), *parts], "version 2, and this distnn reads 1"),
-        (lambda saved, parts: [described(saved | {"target": {"kind": "eval"}}), *parts], "damaged"),
-        (lambda saved, parts: [("stage.json", 0, b"{"), *parts], "damaged"),
-        (lambda saved, parts: [described(saved)], "network is missing"),
-        (lambda saved, parts: [described(saved), (*parts[0][:2], parts[0][2][:-9])], "damaged or truncated"),
-        (lambda saved, parts: parts, "not one of distnn's stages"),
+        (lambda saved, network: [*described(saved | {"version": 2}), network], "version 2, and this distnn reads 1"),
+        (lambda saved, network: [*described(saved | {"target": {"kind": "eval"}}), network], "damaged.*eval"),
+        (lambda saved, network: [described(saved | {"features": []})[0], described(saved)[1], network], "checksum"),
+        (lambda saved, network: [("stage.json", 0, b"{"), network], "damaged"),
+        (lambda saved, network: described(saved), "network is missing"),
+        (lambda saved, network: [*described(saved), (*network[:2], network[2][:-9])], "damaged or truncated"),
+        (lambda saved, network: [network], "not one of distnn's stages"),
     ],
 )
 def test_a_damaged_or_newer_stage_is_refused(tmp_path, change, message):

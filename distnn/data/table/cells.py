@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Literal
 
 import numpy as np
@@ -85,10 +86,13 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
         array = _cast(name, array, pa.timestamp("us", "UTC" if has_offset else None), "dates or times")
     if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         raise wrong_type(name, array, "dates or times")
-    if getattr(array.type, "tz", None):
+    offset_s = 0.0
+    if getattr(array.type, "tz", None) and zone[0] in "+-":  # Older versions of Arrow know only named zones.
+        offset_s = datetime.strptime(zone, "%z").utcoffset().total_seconds()  # type: ignore[union-attr]
+    elif getattr(array.type, "tz", None):
         array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
     microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return numbers(name, microseconds) / 1e6
+    return numbers(name, microseconds) / 1e6 + offset_s
 
 
 def texts(name: str, array: pa.Array) -> pa.Array:

@@ -52,7 +52,7 @@ class TableRoles:
                     f"Column '{name}' holds a null, NaN or infinity. "
                     "Fill or drop such rows, or set handleInvalid='skip' to leave them out."
                 )
-        return {name: array.filter(~absent) for name, array in columns.items()} if absent.any() else columns
+        return {name: array.filter(pa.array(~absent)) for name, array in columns.items()} if absent.any() else columns
 
 
 @dataclass(frozen=True)
