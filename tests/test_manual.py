@@ -48,7 +48,7 @@ def runnable(page):
 )
 def test_the_code_runs(page, spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("examples", "scripts", "distnn", "setup.cfg"):
+    for name in ("examples", "scripts"):
         (tmp_path / name).symlink_to(ROOT / name)
     GIVEN.get(page.name, lambda: None)()
     names = {"__name__": "__main__", "spark": spark}
