@@ -54,7 +54,8 @@ def predict(
 
 def with_scores(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
     """From Spark 4.1 only the inputs go to Python, and only the outputs come back. Before it, whole rows do."""
-    if hasattr(F, "arrow_udf"):
+    # Spark 4.3 fails in a UDF that reads straight from Parquet, if the rows have a vector or any other UDT.
+    if hasattr(F, "arrow_udf") and '"type":"udt"' not in df.schema.json():
 
         def distnn_predict(*arrays: pa.Array) -> pa.Array:
             return score(arrays)

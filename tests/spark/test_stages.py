@@ -14,6 +14,7 @@ from pyspark.errors import PythonException
 from pyspark.ml import Pipeline
 from pyspark.ml.evaluation import BinaryClassificationEvaluator, MulticlassClassificationEvaluator, RegressionEvaluator
 from pyspark.ml.feature import StringIndexer, VectorAssembler
+from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder, TrainValidationSplit
 from pyspark.sql import functions as F
@@ -21,7 +22,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from distnn import data, manual_seed, models, nn
 from distnn.interop import TorchModule, load_stage
-from distnn.spark import NeuralClassifier, NeuralClassifierModel, NeuralRegressor, NeuralRegressorModel, scoring
+from distnn.spark import NeuralClassifier, NeuralClassifierModel, NeuralRegressor, NeuralRegressorModel
 from tests.data.tables import fit_locally
 
 slow = pytest.mark.slow
@@ -77,10 +78,9 @@ def test_the_model_has_the_bits_of_a_fit_on_other_partitions_without_spark(fitte
     assert fitted.labels == ["no", "yes"] and len(fitted.history.epochs) == 8 and fitted.history.replicas == 2
 
 
-@pytest.mark.parametrize("whole_rows", [False, True])
-def test_transform_is_lazy_keeps_the_columns_and_agrees_with_pandas(spark, fitted, df, monkeypatch, whole_rows):
-    if whole_rows:  # As before Spark 4.1.
-        monkeypatch.delattr(scoring.F, "arrow_udf", raising=False)
+def test_transform_is_lazy_keeps_the_columns_and_agrees_with_pandas(spark, fitted, df, tmp_path):
+    df.write.parquet(str(tmp_path / "rows"))  # Spark reads it in columns, where vectors take another path.
+    df = spark.read.parquet(str(tmp_path / "rows"))
     jobs = spark.sparkContext.statusTracker().getJobIdsForGroup()
     scored = fitted.transform(df)
     assert spark.sparkContext.statusTracker().getJobIdsForGroup() == jobs
@@ -94,6 +94,11 @@ def test_transform_is_lazy_keeps_the_columns_and_agrees_with_pandas(spark, fitte
     np.testing.assert_allclose(list(map(list, frame.probability)), np.stack(local.probability), atol=1e-6)
     assert (frame.predictedLabel == np.array(fitted.labels)[frame.prediction.astype(int)]).all()
     assert np.mean(frame.predictedLabel == frame.label) > 0.85
+
+
+def test_arrays_score_as_the_vectors_did(fitted, df):
+    arrays = df.withColumns({name: vector_to_array(F.col(name)) for name in ("dense", "sparse")})
+    np.testing.assert_allclose(probabilities(fitted.transform(arrays)), probabilities(fitted.transform(df)), atol=1e-6)
 
 
 def test_sparks_evaluators_give_scikit_learns_figures(fitted, df):
