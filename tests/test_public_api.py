@@ -1,0 +1,57 @@
+"""Pins what programs may rely on. After an addition: `python -m tests.test_public_api > tests/public_api.txt`.
+
+Lines may be added, and may gain an argument with a default. Any other change to that file breaks a released program.
+"""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+from distnn.cli import main
+
+PARTS = "autodiff callbacks data inference interop metrics models nn nn.functional nn.random optim spark util"
+MODULES = ["distnn", *(f"distnn.{part}" for part in PARTS.split())]
+
+
+def signature(function):
+    """Names, kinds and defaults, without the annotations, which no call depends on."""
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return re.sub(" at 0x[0-9a-f]+", "", str(inspect.Signature(bare)))
+
+
+def members(kind, exported):
+    """What a class adds to its exported bases. Those of other libraries are not ours to promise."""
+    inherited = {ancestor for base in kind.__mro__[1:] if base in exported for ancestor in base.__mro__}
+    own = [base for base in kind.__mro__ if base not in inherited and base.__module__.startswith("distnn.")]
+    return sorted({name for base in own for name in vars(base) if not name.startswith("_") or name == "__call__"})
+
+
+def class_lines(name, kind, exported):
+    bases = [base.__name__ for base in kind.__mro__[1:] if base in exported]
+    yield f"{name}{signature(kind.__init__)}" + (f" is a {bases[0]}" if bases else "")
+    for member in members(kind, exported):
+        value = getattr(kind, member)
+        yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
+
+
+def lines():
+    modules = map(importlib.import_module, MODULES)
+    names = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    exported = set(filter(inspect.isclass, names.values()))
+    for name, value in sorted(names.items()):
+        if inspect.isclass(value):
+            yield from class_lines(name, value, exported)
+        else:
+            yield name + (signature(value) if callable(value) else "")
+    for name, command in sorted(main.commands.items()):
+        for parameter in command.params:
+            yield " ".join(["$ distnn", name, *parameter.opts, *parameter.secondary_opts])
+
+
+def test_the_public_names_and_signatures_are_as_pinned():
+    assert list(lines()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")
