@@ -6,12 +6,19 @@ Lines may be added, and may gain an argument with a default. Any other change to
 import importlib
 import inspect
 import re
+from itertools import filterfalse
 from pathlib import Path
 
 from distnn.cli import main
 
 PARTS = "autodiff callbacks data inference interop metrics models nn nn.functional nn.random optim spark util"
 MODULES = ["distnn", *(f"distnn.{part}" for part in PARTS.split())]
+
+# Spelled as public because other packages of distnn call them.
+INTERNAL = re.compile(
+    r"\.(bind|convolve|upload|run_on|gradient_buffer|add_gradients|receive|observe|merge|initial_state|place)\b"
+    r"|(FittedStage|History|TabularNetwork|Neural\w+Model)\("
+)
 
 
 def signature(function):
@@ -22,16 +29,19 @@ def signature(function):
 
 def members(kind, exported):
     """What a class adds to its exported bases. Those of other libraries are not ours to promise."""
-    inherited = {ancestor for base in kind.__mro__[1:] if base in exported for ancestor in base.__mro__}
-    own = [base for base in kind.__mro__ if base not in inherited and base.__module__.startswith("distnn.")]
-    return sorted({name for base in own for name in vars(base) if not name.startswith("_") or name == "__call__"})
+    inherited = {name for base in kind.__mro__[1:] if base in exported for name in dir(base)}
+    ours = {name for base in kind.__mro__ if base.__module__.startswith("distnn.") for name in vars(base)}
+    names = ours | set(getattr(kind, "__dataclass_fields__", ()))
+    return sorted(name for name in names - inherited if not name.startswith("_") or name == "__call__")
 
 
 def class_lines(name, kind, exported):
     bases = [base.__name__ for base in kind.__mro__[1:] if base in exported]
-    yield f"{name}{signature(kind.__init__)}" + (f" is a {bases[0]}" if bases else "")
+    yield f"{name}{signature(kind.__init__ if issubclass(kind, Exception) else kind)}" + (
+        f" is a {bases[0]}" if bases else ""
+    )
     for member in members(kind, exported):
-        value = getattr(kind, member)
+        value = getattr(kind, member, None)
         yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
 
 
@@ -41,7 +51,7 @@ def lines():
     exported = set(filter(inspect.isclass, names.values()))
     for name, value in sorted(names.items()):
         if inspect.isclass(value):
-            yield from class_lines(name, value, exported)
+            yield from filterfalse(INTERNAL.search, class_lines(name, value, exported))
         else:
             yield name + (signature(value) if callable(value) else "")
     for name, command in sorted(main.commands.items()):

@@ -13,17 +13,17 @@ from distnn.kernels.softmax import probabilities, through_softmax
 
 
 @traced
-def tanh(x: Operand) -> DifferentiableField:
+def tanh(x: Operand, /) -> DifferentiableField:
     return _smooth(smooth.TANH, x)
 
 
 @traced
-def sigmoid(x: Operand) -> DifferentiableField:
+def sigmoid(x: Operand, /) -> DifferentiableField:
     return _smooth(smooth.SIGMOID, x)
 
 
 @traced
-def leaky_relu(x: Operand, negative_slope: float = 0.01) -> DifferentiableField:
+def leaky_relu(x: Operand, /, negative_slope: float = 0.01) -> DifferentiableField:
     a = floats_of(x)
 
     def slope() -> Array:
@@ -36,7 +36,7 @@ def leaky_relu(x: Operand, negative_slope: float = 0.01) -> DifferentiableField:
 
 
 @traced
-def elu(x: Operand, alpha: float = 1.0) -> DifferentiableField:
+def elu(x: Operand, /, alpha: float = 1.0) -> DifferentiableField:
     a = floats_of(x)
     y = np.minimum(a, 0, out=empty_like(a))
     np.expm1(y, out=y)
@@ -46,7 +46,7 @@ def elu(x: Operand, alpha: float = 1.0) -> DifferentiableField:
 
 
 @traced
-def gelu(x: Operand, approximate: str = "none") -> DifferentiableField:
+def gelu(x: Operand, /, approximate: str = "none") -> DifferentiableField:
     """`x` times the normal distribution function of `x`, or times its approximation by "tanh"."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"GELU's approximate must be 'none' or 'tanh', but got {approximate!r}.")
@@ -54,12 +54,12 @@ def gelu(x: Operand, approximate: str = "none") -> DifferentiableField:
 
 
 @traced
-def silu(x: Operand) -> DifferentiableField:
+def silu(x: Operand, /) -> DifferentiableField:
     return _smooth(smooth.SILU, x)
 
 
 @traced
-def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> DifferentiableField:
+def softplus(x: Operand, /, beta: float = 1.0, threshold: float = 20.0) -> DifferentiableField:
     """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
     if beta == 0:
         raise ValueError("Softplus's beta must not be 0.")
@@ -70,7 +70,7 @@ def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Differen
 
 
 @traced
-def softmax(x: Operand, dim: int = -1) -> DifferentiableField:
+def softmax(x: Operand, /, dim: int = -1) -> DifferentiableField:
     a = floats_of(x)
     axis = axis_of(a.shape, dim)
     y = probabilities(a, axis)
@@ -82,7 +82,7 @@ def softmax(x: Operand, dim: int = -1) -> DifferentiableField:
 
 
 @traced
-def log_softmax(x: Operand, dim: int = -1) -> DifferentiableField:
+def log_softmax(x: Operand, /, dim: int = -1) -> DifferentiableField:
     a = floats_of(x)
     y = np.subtract(a, a.max(axis_of(a.shape, dim), keepdims=True), out=empty_like(a))
     y -= np.log(np.exp(y).sum(dim, keepdims=True))

@@ -16,14 +16,14 @@ OutputSize: TypeAlias = int | Sequence[int | None]
 
 
 @traced
-def adaptive_avg_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+def adaptive_avg_pool1d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     (count,) = _counts(x, output_size, 1)
     return matmul(x, window_averages(x.shape[-1], count).T)
 
 
 @traced
-def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+def adaptive_avg_pool2d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     rows, columns = _counts(x, output_size, 2)
     if rows == columns == 1:
@@ -32,13 +32,13 @@ def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableFi
 
 
 @traced
-def adaptive_max_pool1d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+def adaptive_max_pool1d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     return _maxima(x, *_counts(x, output_size, 1))
 
 
 @traced
-def adaptive_max_pool2d(x: Operand, output_size: OutputSize) -> DifferentiableField:
+def adaptive_max_pool2d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
     rows, columns = _counts(x, output_size, 2)
     # Along rows first, so that a tie goes to the first element in reading order, as in PyTorch.

@@ -15,25 +15,25 @@ LinearMap = Callable[[Array], Array]
 
 
 @traced
-def add(left: Operand, right: Operand) -> DifferentiableField:
+def add(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.add, a, b), left, _same, right, _same)
 
 
 @traced
-def subtract(left: Operand, right: Operand) -> DifferentiableField:
+def subtract(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.subtract, a, b), left, _same, right, lambda d: np.negative(d, out=empty_like(d)))
 
 
 @traced
-def multiply(left: Operand, right: Operand) -> DifferentiableField:
+def multiply(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
     return _combined(compute(np.multiply, a, b), left, lambda d: times(d, b), right, lambda d: times(d, a))
 
 
 @traced
-def divide(left: Operand, right: Operand) -> DifferentiableField:
+def divide(left: Operand, right: Operand, /) -> DifferentiableField:
     """Dividing by the number 0 is an error. Zeros in a field or an array give infinities."""
     if isinstance(right, (int, float, np.number)) and right == 0:
         raise ValueError("Cannot divide a field by the constant 0.")
@@ -44,7 +44,7 @@ def divide(left: Operand, right: Operand) -> DifferentiableField:
 
 
 @traced
-def where(condition: Operand, left: Operand, right: Operand) -> DifferentiableField:
+def where(condition: Operand, left: Operand, right: Operand, /) -> DifferentiableField:
     """`left` where `condition` holds, and `right` elsewhere."""
     if isinstance(condition, bool):
         raise TypeError("where needs an array of conditions, but got one bool. To compare two fields, use a.eq(b).")
@@ -54,7 +54,7 @@ def where(condition: Operand, left: Operand, right: Operand) -> DifferentiableFi
 
 
 @traced
-def matmul(left: Operand, right: Operand) -> DifferentiableField:
+def matmul(left: Operand, right: Operand, /) -> DifferentiableField:
     """The matrix product, `@`. Axes before the last two broadcast, and a vector counts as a row or a column."""
     a, b = values_of(left, right)
     try:

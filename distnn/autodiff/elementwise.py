@@ -24,13 +24,13 @@ def floats_of(x: Operand) -> Array:
 
 
 @traced
-def negative(x: Operand) -> DifferentiableField:
+def negative(x: Operand, /) -> DifferentiableField:
     (a,) = values_of(x)
     return pointwise(x, np.negative(a, out=empty_like(a)), lambda: -1)
 
 
 @traced
-def pow(x: Operand, n: float) -> DifferentiableField:
+def pow(x: Operand, /, n: float) -> DifferentiableField:
     """`x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
     if not isinstance(n, (int, float, np.number)):
         raise TypeError(f"The exponent must be a number, but got a {type(n).__name__}. Write exp(n * log(x)) instead.")
@@ -46,33 +46,33 @@ def pow(x: Operand, n: float) -> DifferentiableField:
 
 
 @traced
-def exp(x: Operand) -> DifferentiableField:
+def exp(x: Operand, /) -> DifferentiableField:
     a = floats_of(x)
     y = np.exp(a, out=empty_like(a))
     return pointwise(x, y, lambda: y)
 
 
 @traced
-def log(x: Operand) -> DifferentiableField:
+def log(x: Operand, /) -> DifferentiableField:
     a = floats_of(x)
     return pointwise(x, np.log(a, out=empty_like(a)), lambda: 1 / a)
 
 
 @traced
-def sqrt(x: Operand) -> DifferentiableField:
+def sqrt(x: Operand, /) -> DifferentiableField:
     a = floats_of(x)
     y = np.sqrt(a, out=empty_like(a))
     return pointwise(x, y, lambda: 0.5 / y)
 
 
 @traced
-def abs(x: Operand) -> DifferentiableField:
+def abs(x: Operand, /) -> DifferentiableField:
     (a,) = values_of(x)
     return pointwise(x, np.abs(a, out=empty_like(a)), lambda: np.sign(a))
 
 
 @traced
-def clamp(x: Operand, min: float | None = None, max: float | None = None) -> DifferentiableField:
+def clamp(x: Operand, /, min: float | None = None, max: float | None = None) -> DifferentiableField:
     """Limits `x` to [min, max]. The bounds are numbers; gradient passes where `x` was within them."""
     if min is None and max is None:
         raise ValueError("clamp needs a min, a max, or both.")

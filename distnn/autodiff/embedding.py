@@ -41,7 +41,7 @@ def _as_rows(gradient: Array | Rows) -> Rows:
 
 
 @traced
-def embedding(ids: Operand, weight: Operand, padding_idx: int | None = None) -> DifferentiableField:
+def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) -> DifferentiableField:
     """The rows of `weight` with these ids. Row `padding_idx` is not learned."""
     table = as_field(weight)
     if table.ndim != 2:

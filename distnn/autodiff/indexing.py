@@ -13,7 +13,7 @@ from distnn.kernels.memory import Array, empty_like
 
 
 @traced
-def index(x: Operand, key: Any) -> DifferentiableField:
+def index(x: Operand, /, key: Any) -> DifferentiableField:
     """`x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of it."""
     x = as_field(x)
     parts = key if isinstance(key, tuple) else (key,)
@@ -32,12 +32,12 @@ def index(x: Operand, key: Any) -> DifferentiableField:
 
 
 @traced
-def gather(x: Operand, dim: int, indices: Operand) -> DifferentiableField:
-    """Picks along one axis: for dim=1, `y[i, j] = x[i, indices[i, j]]`."""
-    x, positions = as_field(x), np.asarray(indices)
+def gather(x: Operand, /, dim: int, index: Operand) -> DifferentiableField:
+    """Picks along one axis: for dim=1, `y[i, j] = x[i, index[i, j]]`."""
+    x, positions = as_field(x), np.asarray(index)
     axis = axis_of(x.shape, dim)
     if positions.ndim != x.ndim or any(positions.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
         raise ShapeError(f"Indices of shape {positions.shape} do not fit an input of shape {x.shape} along dim {dim}.")
     key: list[Array] = list(np.indices(positions.shape, sparse=True))
     key[axis] = checked_ids(positions, x.shape[axis])
-    return index(x, tuple(key))
+    return x[tuple(key)]

@@ -19,6 +19,7 @@ from distnn.kernels.memory import FLOAT, Array
 @traced
 def layer_norm(
     x: Operand,
+    /,
     normalized_shape: Sequence[int],
     weight: Operand | None = None,
     bias: Operand | None = None,
@@ -52,7 +53,7 @@ def layer_norm(
 
 @traced
 def group_norm(
-    x: Operand, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+    x: Operand, /, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> DifferentiableField:
     """Standardises each group of channels of an (N, C, ...) input. `weight` and `bias` have the shape (C,)."""
     x = as_field(x)

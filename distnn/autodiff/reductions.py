@@ -17,14 +17,14 @@ Dims: TypeAlias = int | Sequence[int] | None
 
 
 @traced
-def sum(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
+def sum(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     x = as_field(x)
     axes = axes_of(x.shape, dim)
     return _reduced(x, x.forward.sum(axes, keepdims=True), axes, keepdim, lambda: 1)
 
 
 @traced
-def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
+def mean(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     a = floats_of(x)
     axes = axes_of(a.shape, dim)
     count = math.prod(a.shape[axis] for axis in axes)
@@ -32,7 +32,7 @@ def mean(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableF
 
 
 @traced
-def var(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> DifferentiableField:
+def var(x: Operand, /, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> DifferentiableField:
     """The sum of squared deviations over `count - correction`."""
     a = floats_of(x)
     axes = axes_of(a.shape, dim)
@@ -43,19 +43,19 @@ def var(x: Operand, dim: Dims = None, *, correction: int = 1, keepdim: bool = Fa
 
 
 @traced
-def amax(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
+def amax(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     """The largest value. Ties share its gradient equally."""
     return _extreme(np.max, as_field(x), dim, keepdim)
 
 
 @traced
-def amin(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
+def amin(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     """The smallest value. Ties share its gradient equally."""
     return _extreme(np.min, as_field(x), dim, keepdim)
 
 
 @traced
-def logsumexp(x: Operand, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
+def logsumexp(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
     a = floats_of(x)
     axes = axes_of(a.shape, dim)
     peak = np.nan_to_num(a.max(axes, keepdims=True), posinf=0, neginf=0)

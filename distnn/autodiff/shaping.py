@@ -22,7 +22,7 @@ def axis_of(shape: tuple[int, ...], dim: int, added: int = 0) -> int:
 
 
 @traced
-def reshape(x: Operand, *shape: Any) -> DifferentiableField:
+def reshape(x: Operand, /, *shape: Any) -> DifferentiableField:
     """Takes the sizes one by one or as a tuple. One of them may be -1."""
     x = as_field(x)
     try:
@@ -32,7 +32,7 @@ def reshape(x: Operand, *shape: Any) -> DifferentiableField:
     return DifferentiableField(y, input=GradientPort(x, lambda t: t.reshape(y.shape), lambda g: g.reshape(x.shape)))
 
 
-def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> DifferentiableField:
+def flatten(x: Operand, /, start_dim: int = 0, end_dim: int = -1) -> DifferentiableField:
     x = as_field(x)
     shape = x.shape or (1,)
     start, stop = axis_of(shape, start_dim), axis_of(shape, end_dim) + 1
@@ -41,28 +41,28 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Differentiable
     return reshape(x, (*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
 
 
-def unflatten(x: Operand, dim: int, sizes: Sequence[int]) -> DifferentiableField:
+def unflatten(x: Operand, /, dim: int, sizes: Sequence[int]) -> DifferentiableField:
     x = as_field(x)
     axis = axis_of(x.shape, dim)
     return reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
 @traced
-def squeeze(x: Operand, dim: int | None = None) -> DifferentiableField:
+def squeeze(x: Operand, /, dim: int | None = None) -> DifferentiableField:
     """Drops axis `dim` if its size is 1, or by default every such axis."""
     x = as_field(x)
     axes = range(x.ndim) if dim is None else [axis_of(x.shape, dim)]
     return reshape(x, tuple(size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes))
 
 
-def unsqueeze(x: Operand, dim: int) -> DifferentiableField:
+def unsqueeze(x: Operand, /, dim: int) -> DifferentiableField:
     x = as_field(x)
     axis = axis_of(x.shape, dim, added=1)
     return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 @traced
-def permute(x: Operand, *dims: Any) -> DifferentiableField:
+def permute(x: Operand, /, *dims: Any) -> DifferentiableField:
     x = as_field(x)
     order = [axis_of(x.shape, dim) for dim in _unpacked(dims)]
     if sorted(order) != list(range(x.ndim)):
@@ -72,7 +72,7 @@ def permute(x: Operand, *dims: Any) -> DifferentiableField:
 
 
 @traced
-def transpose(x: Operand, dim0: int, dim1: int) -> DifferentiableField:
+def transpose(x: Operand, /, dim0: int, dim1: int) -> DifferentiableField:
     x = as_field(x)
     first, second = axis_of(x.shape, dim0), axis_of(x.shape, dim1)
 
@@ -83,7 +83,7 @@ def transpose(x: Operand, dim0: int, dim1: int) -> DifferentiableField:
 
 
 @traced
-def cat(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
+def cat(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
     """Joins fields along an axis that they have. The ports are named "0", "1" and so on."""
     arrays = _joinable(fields, "cat")
     axis = axis_of(arrays[0].shape, dim)
@@ -106,7 +106,7 @@ def cat(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
 
 
 @traced
-def stack(fields: Sequence[Operand], dim: int = 0) -> DifferentiableField:
+def stack(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
     """Joins fields of one shape along a new axis."""
     shapes = [a.shape for a in _joinable(fields, "stack")]
     if len(set(shapes)) > 1:

@@ -11,7 +11,7 @@ from distnn.nn.module import Module
 from distnn.nn.random import generator
 
 
-def dropout(x: Operand, p: float = 0.5, training: bool = True) -> DifferentiableField:
+def dropout(x: Operand, /, p: float = 0.5, training: bool = True) -> DifferentiableField:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
     if checked_probability(p) == 0 or not training:
         return as_field(x)
@@ -24,7 +24,7 @@ def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Differentiable
     return DifferentiableField(chain(a), input=GradientPort(as_field(x), chain, chain))
 
 
-def dropout2d(x: Operand, p: float = 0.5, training: bool = True) -> DifferentiableField:
+def dropout2d(x: Operand, /, p: float = 0.5, training: bool = True) -> DifferentiableField:
     """Dropout of whole channels, for an input of shape (N, C, ...)."""
     x = as_field(x)
     if x.ndim < 3:

@@ -76,9 +76,9 @@ def _embedding(graph: Graph, ids: Any, weight: Any, padding_idx: Any) -> str:
 
 
 @translates("gather")
-def _gather(graph: Graph, x: Any, dim: int, indices: Any) -> str:
+def _gather(graph: Graph, x: Any, dim: int, index: Any) -> str:
     fixed(dim)
-    return graph.node("GatherElements", x, _ids(graph, indices), axis=int(dim))
+    return graph.node("GatherElements", x, _ids(graph, index), axis=int(dim))
 
 
 def _ids(graph: Graph, ids: Any) -> str:
