@@ -58,9 +58,8 @@ def _read(spark, source, staged):
 def _fit(name, df, args, warm_up=False):
     if name == "distnn":
         brief = {"epochs": 1} if warm_up else {}
-        return NeuralClassifier(featuresCol=COLUMNS, seed=args.seed, trainerOptions={"progress": False}, **brief).fit(
-            df
-        )
+        stage = NeuralClassifier(featuresCol=COLUMNS, seed=args.seed, trainerOptions={"progress": False}, **brief)
+        return stage.fit(df)
     encoder = Pipeline(stages=_encoding(df, one_hot=name != "gbt")).fit(df)
     rows = encoder.transform(df)
     if name == "logistic":

@@ -13,6 +13,8 @@ NAMES = {
     "vgg": "VGG",
     "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
+    "lstm": "LSTM",
+    "transformer": "Transformer",
 }
 
 
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Iterator[dict]:
     ratios = {NAMES[row["model"]]: row["ratio"] for row in map(json.loads, args.results)}
-    figure = Figure((6.4, 2.8), layout="constrained")
+    figure = Figure((6.4, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2b6cb0"), fmt="%.2fx", padding=3)
     axes.axvline(1, color="#c05621", linestyle="--")

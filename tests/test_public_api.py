@@ -37,9 +37,8 @@ def members(kind, exported):
 
 def class_lines(name, kind, exported):
     bases = [base.__name__ for base in kind.__mro__[1:] if base in exported]
-    yield f"{name}{signature(kind.__init__ if issubclass(kind, Exception) else kind)}" + (
-        f" is a {bases[0]}" if bases else ""
-    )
+    constructor = kind.__init__ if issubclass(kind, Exception) else kind
+    yield name + signature(constructor) + (f" is a {bases[0]}" if bases else "")
     for member in members(kind, exported):
         value = getattr(kind, member, None)
         yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
