@@ -4,19 +4,18 @@ LLVM lowers these to whatever the CPU has, so a kernel is correct everywhere. No
 """
 
 import operator
-import os
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from distnn.kernels.jit import intrinsic
 
-_features = os.environ.get("NUMBA_CPU_FEATURES", get_host_cpu_features()).split(",")
+_features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4
 REGISTERS = 32 if "+avx512f" in _features or "+neon" in _features else 16
 
@@ -184,8 +183,9 @@ def fence(_: Any) -> Any:
 def settle(_: Any, value: Any) -> Any:
     """No instruction. `value` is computed before any later load, so that loads do not pile up and spill a tile."""
 
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
-        if LANES > 4:  # "v" is x86's name for a vector register.
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        # "v" is x86's name for a vector register. LLVM ends the process if the target has none that is wide enough.
+        if {16: "+avx512f", 8: "+avx"}.get(LANES) in context.codegen().magic_tuple()[2].split(","):
             builder.asm(ir.FunctionType(ir.VoidType(), [VECTOR]), "", "v", args, side_effect=True)
 
     return types.void(vector), emit

@@ -48,6 +48,11 @@ def test_a_cache_that_cannot_be_written_only_costs_a_warning(tmp_path):
     assert "Set DISTNN_CACHE_DIR" in finish(start(tmp_path / "file" / "cache", tmp_path))
 
 
+def test_kernels_follow_numbas_choice_of_a_generic_cpu():
+    program = "from distnn.kernels.vectors import LANES; assert LANES == 4"
+    subprocess.run([sys.executable, "-c", program], env={**os.environ, "NUMBA_CPU_NAME": "generic"}, check=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("features", "lanes"), [("+avx512f", 16), ("+neon", 4), ("", 4)])
 def test_kernels_are_right_with_the_vectors_and_tiles_of_other_cpus(features, lanes, tmp_path):
