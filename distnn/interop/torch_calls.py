@@ -26,21 +26,22 @@ def call_torch_module(
     autocast: bool,
 ) -> Any:
     """The module's outputs as fields, in the tuples and dicts that it gave them in."""
-    leaves: list[tuple[DifferentiableField, torch.Tensor]] = []
-    if recording.enabled:
-        leaves += [(field, field.tensor) for field in parameters if field.tensor.requires_grad]
+    learning = [field for field in parameters if field.tensor.requires_grad] if recording.enabled else []
+    leaves: list[tuple[DifferentiableField, torch.Tensor]] = [(field, field.tensor) for field in learning]
 
     def as_tensor(field: DifferentiableField) -> torch.Tensor:
         tensor = to_tensor(field.forward, device)
         if recording.enabled and field.needs_gradient:
             leaves.append((field, tensor.requires_grad_()))
+            return tensor.clone()  # PyTorch lets nothing change a leaf in place, as ReLU(inplace=True) would.
         return tensor
 
-    tensors, keywords = replaced((inputs, options), DifferentiableField, as_tensor)
     with ExitStack() as stack:
         stack.enter_context(torch.set_grad_enabled(recording.enabled))
+        tensors, keywords = replaced((inputs, options), DifferentiableField, as_tensor)
+        stack.enter_context(running_on(torch.device(device)))
         if is_seeded():
-            stack.enter_context(_seeded(torch.device(device)))
+            stack.enter_context(_kept_in_place(module, [field.tensor for field in learning]))
         if autocast:
             stack.enter_context(torch.autocast(torch.device(device).type, torch.bfloat16))
         if module.training and any(isinstance(x, torch.Tensor) and x.shape[:1] == (1,) for x in tensors[:1]):
@@ -61,6 +62,31 @@ def replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     if isinstance(value, tuple | list):
         return (list if isinstance(value, list) else tuple)(replaced(item, kind, replace) for item in value)
     return value
+
+
+@contextmanager
+def running_on(device: torch.device, draws: bool = True) -> Iterator[None]:
+    """For the user's code. Unless it `draws` no random numbers, it gets those of the fit's step and replica."""
+    with ExitStack() as stack:
+        if device.type == "cuda":  # Autocast and `.cuda()` use the thread's current GPU, which may be another task's.
+            stack.enter_context(torch.cuda.device(device))
+        if draws and is_seeded():
+            stack.enter_context(_seeded(device))
+        yield
+
+
+@contextmanager
+def _kept_in_place(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A tensor that stopped being a view of the flat weights would never see another update."""
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    yield
+    for tensor, address in zip(tensors, addresses):
+        if tensor.data_ptr() != address:
+            name = next((name for name, each in module.named_parameters() if each is tensor), "?")
+            raise ValueError(
+                f"`forward` replaced the data of the parameter '{name}', which the fit could then not update. "
+                "Leave the parameter as it is, and compute with a changed copy of it."
+            )
 
 
 @contextmanager

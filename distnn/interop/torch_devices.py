@@ -58,6 +58,17 @@ def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> None:
         parameter.tensor.data = in_memory.permute([order.index(axis) for axis in range(len(order))])
 
 
+def forbid_flattening(module: torch.nn.Module) -> None:
+    """On a GPU, `flatten_parameters` moves a recurrent layer's weights to a buffer of cuDNN's, away from the update."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            vars(layer)["flatten_parameters"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    """Not a lambda, as Spark pickles trained replicas."""
+
+
 class DeviceUpdater(Updater):
     """Takes over from `updater`, and steps `uploaded` in place of the host's weights."""
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from distnn import nn
 from distnn.autodiff.field import DifferentiableField, as_field, recording
-from distnn.interop.torch_calls import replaced
+from distnn.interop.torch_calls import replaced, running_on
 from distnn.interop.torch_fields import TorchField, to_tensor
 from distnn.kernels.memory import Array
 from distnn.nn.loss import FunctionLoss, row_weights
@@ -58,7 +58,8 @@ class TorchLoss(FunctionLoss):
             device = fields[0].tensor.device
             targets = [self._fitted(to_tensor(label.forward, device), tensors) for label in labels]
             function = self._function.to(device) if isinstance(self._function, torch.nn.Module) else self._function
-            return TorchField(function(tensors, *targets), fields[0].graph)
+            with running_on(device, draws=not self.is_stock):
+                return TorchField(function(tensors, *targets), fields[0].graph)
 
     def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
         total, weight = super().total(output, *labels, weights=weights)

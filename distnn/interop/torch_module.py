@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -86,9 +88,10 @@ class TorchModule(Module):
 
     def run_on(self, uploaded: Any) -> None:
         """From now on, a replica's weights are views of what `upload` gave."""
-        from distnn.interop.torch_devices import bind
+        from distnn.interop.torch_devices import bind, forbid_flattening
 
         bind(list(self._fields.values()), uploaded)
+        forbid_flattening(self.module)
         self._runs_on = str(uploaded.device).replace("cpu", "cpu:0")
 
     def extra_repr(self) -> str:
@@ -101,6 +104,11 @@ class TorchModule(Module):
         named, known = list(self.module.named_parameters(remove_duplicate=False)), self._fields
         self._fields = {tensor: known[tensor] if tensor in known else TorchParameter(tensor) for _, tensor in named}
         for name, tensor in named:
+            if self._runs_on == "cpu" and not tensor.is_cpu:  # Trained or loaded weights would go into a copy.
+                raise ValueError(
+                    f"The parameter '{name}' is on {tensor.device}, but a TorchModule keeps its weights on the CPU. "
+                    "Call module.cpu(): `device` says where it runs."
+                )
             yield name, self._fields[tensor].checked(name)
 
     def _own_buffers(self) -> Iterator[tuple[str, Array]]:
@@ -118,8 +126,9 @@ class TorchModule(Module):
 
     @contextmanager
     def _same_mode(self) -> Iterator[None]:
-        """`evaluating` sets this wrapper's flag alone."""
-        modes = [] if self.module.training == self.training else [(m, m.training) for m in self.module.modules()]
+        """`evaluating` sets this wrapper's flag alone, and a newly added layer is always in training mode."""
+        agree = self.module.training if self.training else not any(layer.training for layer in self.module.modules())
+        modes = [] if agree else [(layer, layer.training) for layer in self.module.modules()]
         if modes:
             self.train(self.training)
         try:
@@ -127,6 +136,14 @@ class TorchModule(Module):
         finally:
             for layer, mode in modes:
                 layer.training = mode
+
+
+def free_gpu_memory() -> None:
+    """A Python worker outlives its task, and PyTorch would keep the memory from the task that gets that GPU next."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def loss_for(model: Module, given: Any) -> Loss:

@@ -17,6 +17,7 @@ from distnn.data.loading import IncompleteShard, Piece, ShardLoader
 from distnn.data.shards import Shard
 from distnn.data.summary import Summary
 from distnn.exchange import Address, ChannelError, DriverSum, LocalSum, PeerSum, Sum, SumSpec
+from distnn.interop.torch_module import free_gpu_memory
 from distnn.spark.broadcast import ModelBroadcast
 from distnn.spark.ingest import spill_folder
 from distnn.spark.link import DriverLink, Invitation
@@ -59,6 +60,7 @@ def train(assignment: Assignment, task: int, pieces: Iterator[Piece]) -> Iterato
     else:
         with closing(DriverLink(channel, task)) as link:
             result = _take_part(assignment, task, pieces, link)
+    free_gpu_memory()
     deque(pieces, maxlen=0)
     yield result
 
@@ -82,14 +84,19 @@ def evaluate(
     with ExitStack() as stack:
         try:
             [shards] = _load([summary], replicas, pieces, stack, lambda: None)
-            blueprint, recipe, weights = model.value()
-            hosted = blueprint.scoring_replicas(shards, weights, recipe.loss)
-            with Crew(list(shards), _cpus()) as crew:
-                return [(score_shards(hosted, shards, recipe, crew), None)]
+            stack.callback(free_gpu_memory)
+            return [(_score(model, shards), None)]
         except _InputLost:
             raise
         except Exception as error:
             return [({}, pack_error(error, task))]
+
+
+def _score(model: ModelBroadcast, shards: dict[int, Shard]) -> dict[int, Scores]:
+    blueprint, recipe, weights = model.value()
+    hosted = blueprint.scoring_replicas(shards, weights, recipe.loss)
+    with Crew(list(shards), _cpus()) as crew:
+        return score_shards(hosted, shards, recipe, crew)
 
 
 def _take_part(assignment: Assignment, task: int, pieces: Iterator[Piece], link: DriverLink) -> Cache | Absence:

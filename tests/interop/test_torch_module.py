@@ -1,5 +1,6 @@
 """TorchModule against plain PyTorch. "cpu:0" stands in for a GPU: it takes the path of any other device."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -11,7 +12,9 @@ import distnn
 from distnn import Trainer, nn, optim
 from distnn.callbacks import EarlyStopping
 from distnn.interop import TorchModule
+from distnn.interop.torch_calls import running_on
 from distnn.interop.torch_devices import gpu_index
+from distnn.interop.torch_module import free_gpu_memory
 from distnn.train import trainer as trainer_module
 from distnn.train.replica import Blueprint
 from tests.train.helpers import assert_same_run, bits, make, rows, trained
@@ -118,6 +121,15 @@ def test_it_trains_between_layers_of_ours():
         np.testing.assert_allclose(mixed.state_dict()[name], array, atol=1e-5)
 
 
+def test_it_may_change_its_input_in_place():
+    ours = nn.Sequential(nn.Linear(6, 3), nn.ReLU())
+    mixed = nn.Sequential(nn.Linear(6, 3), TorchModule(tnn.ReLU(inplace=True)))
+    mixed.load_state_dict(ours.state_dict())
+    for model in (ours, mixed):
+        trained(DATA, 1, model=model, optimizer=optim.SGD(0.05))
+    np.testing.assert_allclose(mixed.state_dict()["0.weight"], ours.state_dict()["0.weight"], atol=1e-5)
+
+
 def is_optimizer(kind):
     return optim.Optimizer in kind.__mro__[1:]
 
@@ -178,6 +190,87 @@ def test_predictions_are_pytorchs_and_leave_the_mode(device):
     expected = model.module.eval()(torch.tensor(X)).detach()
     np.testing.assert_allclose(found, expected, atol=1e-6)
     assert trainer.evaluate(DATA)["loss"] == pytest.approx(tnn.CrossEntropyLoss()(expected, torch.tensor(Y)).item())
+
+
+def test_a_new_head_on_a_module_in_evaluation_mode_predicts_without_dropout():
+    module = tnn.Sequential(tnn.Linear(6, 8), tnn.Identity()).eval()  # As `from_pretrained` leaves one.
+    module[1] = tnn.Sequential(tnn.BatchNorm1d(8), tnn.Dropout(0.5))
+    found = TorchModule(module).predict(X)
+    assert module[1][1].training and not module[1][0].num_batches_tracked
+    np.testing.assert_allclose(found, module.eval()(torch.tensor(X)).detach(), atol=1e-6)
+
+
+def test_a_loss_draws_from_the_seed_of_the_fit():
+    def smudged(output, y):
+        return tnn.functional.cross_entropy(output + torch.randn_like(output), y)
+
+    found = []
+    for seed in (1, 2):
+        model = noisy(loss=smudged)
+        state = torch.manual_seed(seed).get_state()
+        found.append(bits(trained(DATA, 1, model=model, loss=None).model))
+        assert torch.equal(torch.get_rng_state(), state)
+    assert found[0] == found[1]
+
+
+class MaxNorm(tnn.Linear):
+    def forward(self, x):
+        if self.training:
+            self.weight.data = self.weight.data.renorm(2, 0, 10.0)
+        return super().forward(x)
+
+
+@each_device
+def test_a_parameter_that_leaves_the_flat_weights_is_refused(device):
+    with pytest.raises(ValueError, match=r"replaced the data of the parameter '0\.weight'"):
+        trained(DATA, 1, model=TorchModule(tnn.Sequential(MaxNorm(6, 3)), device=device))
+
+
+class Flattening(tnn.GRU):
+    def forward(self, x):
+        self.flatten_parameters()
+        return super().forward(x[:, None])[0][:, 0]
+
+
+def test_a_recurrent_layer_on_a_device_keeps_to_the_flat_weights(monkeypatch):
+    def as_cudnn_does(layer):
+        for tensor in layer.parameters():
+            if layer.training:  # The driver's trial run is on the CPU, where it does nothing.
+                tensor.data = tensor.data.clone()
+
+    models = [TorchModule(Flattening(6, 3, batch_first=True), device=device) for device in ("cpu", "cpu:0")]
+    models[1].load_state_dict(models[0].state_dict())
+    trained(DATA, 1, model=models[0])
+    monkeypatch.setattr(tnn.RNNBase, "flatten_parameters", as_cudnn_does)
+    trained(DATA, 1, model=models[1])
+    torch.testing.assert_close(*(model.module.state_dict() for model in models))
+
+
+def test_a_module_that_was_moved_after_wrapping_is_refused():
+    model = TorchModule(tnn.Linear(6, 3))
+    weights = model.state_dict()
+    model.module.to("meta")
+    for use in (lambda: trained(DATA, 1, model=model), lambda: model.load_state_dict(weights)):
+        with pytest.raises(ValueError, match=r"'weight' is on meta.*module\.cpu\(\)"):
+            use()
+
+
+def test_the_tasks_gpu_is_the_current_one(monkeypatch):
+    entered = []
+    monkeypatch.setattr(torch.cuda, "device", lambda device: entered.append(device) or contextlib.nullcontext())
+    for device in ("cpu", "cuda:1"):
+        with running_on(torch.device(device), draws=False):
+            pass
+    assert entered == [torch.device("cuda:1")]
+
+
+def test_a_task_hands_back_gpu_memory_only_if_it_used_a_gpu(monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append(torch.cuda.is_initialized()))
+    for used in (False, True):
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda used=used: used)
+        free_gpu_memory()
+    assert calls == [True]
 
 
 def test_autocast_rounds_but_learns():
