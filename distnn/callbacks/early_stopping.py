@@ -17,7 +17,7 @@ class EarlyStopping(Callback):
     """
 
     _LOWER_IS_BETTER = ("loss", "error", "mae", "mse")
-    _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "recall", "f1", "r2", "top")
+    _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "recall", "f1", "r2", "top", "hit_ratio", "ndcg")
 
     def __init__(
         self,

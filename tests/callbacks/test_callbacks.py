@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from distnn import optim
+from distnn import metrics, optim
 from distnn.callbacks import Callback, EarlyStopping
 from tests.train.helpers import Epochs, assert_same_run, bits, complain, interrupt, make, network, rows, trained
 
@@ -99,6 +99,13 @@ def test_what_counts_as_better(settings, values, best_epoch, stopping):
         assert not stopper.stopping
         stopper.on_epoch_end({"epoch": epoch, settings["monitor"]: value})
     assert (stopper.best_epoch, stopper.stopping) == (best_epoch, stopping)
+
+
+@pytest.mark.parametrize("name", [name for name in metrics.__all__ if name != "Metric"])
+def test_every_stock_metric_has_a_direction(name):
+    kind = getattr(metrics, name)
+    metric = kind(5) if name in ("TopKAccuracy", "HitRatio", "NDCG") else kind()
+    assert EarlyStopping(f"val_{metric.name}").mode == ("min" if name in ("MAE", "RMSE") else "max")
 
 
 def test_a_monitor_that_cannot_work_fails_before_training():
