@@ -53,25 +53,22 @@ class MLflow(Callback):
         mlflow = _library()
         run = mlflow.active_run()
         if run is None:
-            run = mlflow.start_run(self._earlier_id) if self._can_go_on() else mlflow.start_run(run_name=self.run_name)
+            run = self._reopen_run() or mlflow.start_run(run_name=self.run_name)
             self._owns_run = True
         self.run_id = run.info.run_id
         logged = mlflow.get_run(self.run_id).data.params  # MLflow refuses to change a parameter.
         mlflow.log_params({name: text for name, text in self.settings.items() if name not in logged})
         return {(loss.step, loss.value) for loss in mlflow.MlflowClient().get_metric_history(self.run_id, "loss")}
 
-    def _can_go_on(self) -> bool:
+    def _reopen_run(self) -> Any:
         if self._earlier_id is None:
-            return False
+            return None
         mlflow = _library()
         try:
-            if mlflow.get_run(self._earlier_id).info.lifecycle_stage == "active":
-                return True
-        except mlflow.MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-        logger.warning("MLflow's run %s is deleted or in another store, so a new one begins.", self._earlier_id)
-        return False
+            return mlflow.start_run(self._earlier_id)
+        except mlflow.MlflowException as error:  # It is deleted, or in another experiment or store.
+            logger.warning("MLflow cannot go on in run %s, so a new one begins: %s", self._earlier_id, error)
+            return None
 
     def _end_run(self, status: str) -> None:
         if self._owns_run:

@@ -73,6 +73,17 @@ def test_a_deleted_run_does_not_stop_a_resume(mlflow, tmp_path, caplog):
     assert logged(mlflow, second.run_id, "loss") == curve(history, "loss")[1:] and first.run_id in caplog.text
 
 
+def test_a_resume_in_another_experiment_begins_a_run_there(mlflow, tmp_path):
+    first, second = MLflow(), MLflow()
+    trained(rows(), 1, callbacks=[first], checkpoint_dir=tmp_path)
+    other = mlflow.set_experiment("other")
+    try:
+        trained(rows(), 2, callbacks=[second], checkpoint_dir=tmp_path)
+    finally:
+        mlflow.set_experiment("Default")
+    assert mlflow.get_run(second.run_id).info.experiment_id == other.experiment_id
+
+
 def test_a_metrics_name_is_made_one_that_mlflow_takes(mlflow):
     tracker = MLflow()
     tracker.settings = {}
