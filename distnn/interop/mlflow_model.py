@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import importlib.resources
+import inspect
+import logging
 import os
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +19,8 @@ from distnn.interop import model_file, stage_format
 from distnn.interop.stage import FittedStage
 from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
+
+logger = logging.getLogger("distnn")
 
 _NETWORK = "network.safetensors"
 _NEEDED = (
@@ -48,10 +52,20 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
         raise TypeError("A TorchModule's network is PyTorch code. Log its `module` with mlflow.pytorch.log_model.")
     homes = {type(layer).__module__ for layer in network.modules()}
     imports = sorted(home for home in homes if home.partition(".")[0] not in ("distnn", "__main__"))
+    if scripted := sorted(
+        {type(layer).__name__ for layer in network.modules() if type(layer).__module__ == "__main__"}
+    ):
+        logger.warning(
+            "The logged model needs %s, which this script or notebook defines, so no other process can load it. "
+            "Define your layers in a file that you import, and list it in code_paths.",
+            ", ".join(scripted),
+        )
     if input_example is not None and "signature" not in options:
         options["signature"] = mlflow.models.infer_signature(input_example, _Served(model).predict(input_example))
-    if "conda_env" not in options:
-        options.setdefault("pip_requirements", [*_requirements(model), *options.pop("extra_pip_requirements", [])])
+    # None is MLflow's own default for each of these.
+    if options.get("conda_env") is None and options.get("pip_requirements") is None:
+        extra = options.pop("extra_pip_requirements", None) or []
+        options["pip_requirements"] = [*_requirements(model), *([f"-r {extra}"] if isinstance(extra, str) else extra)]
     with tempfile.TemporaryDirectory() as scratch:
         folder = os.path.join(scratch, "model")
         if isinstance(model, FittedStage):
@@ -63,7 +77,7 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
             name=name,
             loader_module=__name__,
             data_path=folder,
-            code_paths=[package, *options.pop("code_paths", [])],
+            code_paths=[package, *(options.pop("code_paths", None) or [])],
             model_config={"imports": imports},
             input_example=input_example,
             **options,
@@ -85,14 +99,20 @@ class _Served:
         return self._model
 
     def predict(self, model_input: Any) -> Any:
-        """A stage takes a frame. A network takes an array, a frame, or a dict with an array for each input in turn."""
+        """A stage takes a frame. A network takes an array, a frame, or a dict with an array for each input."""
         if isinstance(self._model, FittedStage):
             import pandas as pd
 
             return self._model.predict(pd.DataFrame(model_input))
-        inputs = model_input.values() if isinstance(model_input, Mapping) else [model_input]
+        inputs = _in_order(model_input, self._model) if isinstance(model_input, Mapping) else [model_input]
         outputs = self._model.predict(*map(_as_array, inputs))
         return {str(place): each for place, each in enumerate(outputs)} if isinstance(outputs, tuple) else outputs
+
+
+def _in_order(inputs: Mapping[str, Any], network: Module) -> list[Any]:
+    """By name if they are named as `forward`'s arguments, since a JSON client may reorder keys. Otherwise in turn."""
+    names = list(inspect.signature(network.forward).parameters)[: len(inputs)]
+    return [inputs[name] for name in (names if set(names) == set(inputs) else inputs)]
 
 
 def _as_array(rows: Any) -> Any:

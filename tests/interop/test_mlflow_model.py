@@ -84,6 +84,22 @@ def test_a_network_takes_arrays_frames_and_dicts():
     assert {"numba", "six"} <= needs and not {"pyspark", "distnn"} & needs
 
 
+def test_inputs_that_are_named_as_forwards_arguments_may_come_in_any_order(tmp_path):
+    (tmp_path / "needs.txt").write_text("six\n")
+    network, users, items = models.ncf(9, 9, 4, [4]), np.array([1, 2]), np.array([7, 8])
+    info = log_mlflow_model(network, code_paths=None, extra_pip_requirements=str(tmp_path / "needs.txt"))
+    served = mlflow.pyfunc.load_model(info.model_uri)
+    for inputs in {"items": items, "users": users}, {"b": users, "a": items}:
+        np.testing.assert_array_equal(served.predict(inputs), network.predict(users, items))
+    with open(mlflow.pyfunc.get_model_dependencies(info.model_uri)) as file:
+        assert "six" in file.read().split()
+
+
+def test_a_layer_that_no_other_process_could_import_is_named(caplog):
+    log_mlflow_model(type("InNotebook", (nn.ReLU,), {"__module__": "__main__"})())
+    assert "needs InNotebook" in caplog.text
+
+
 def test_what_cannot_be_logged_says_what_can():
     with pytest.raises(TypeError, match=r"mlflow\.pytorch"):
         log_mlflow_model(TorchModule(torch.nn.Linear(1, 1)))
