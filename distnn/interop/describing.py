@@ -122,7 +122,8 @@ class _Describer:
             while name in self._taken_names:
                 name += "_"
             self._taken_names.add(name)
-        self.arrays[name] = np.asarray(array, order="C")  # safetensors ignores strides.
+        # safetensors ignores strides, and swaps big-endian bytes, which the checksum would take for damage.
+        self.arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         return name
 
 

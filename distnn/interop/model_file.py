@@ -68,7 +68,13 @@ def from_file(file: Any) -> Module:
 
 
 def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:
-    return safetensors.numpy.save(arrays, {_DESCRIPTION: description, _CHECKSUM: _checksum(description, arrays)})
+    """The metadata is put in here: safetensors would order it at random, and equal models should give equal files."""
+    plain = safetensors.numpy.save(arrays)
+    data_start = 8 + int.from_bytes(plain[:8], "little")
+    metadata = {_DESCRIPTION: description, _CHECKSUM: _checksum(description, arrays)}
+    header = json.dumps({"__metadata__": metadata, **json.loads(plain[8:data_start])}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # Keeps the arrays aligned.
+    return b"".join((len(header).to_bytes(8, "little"), header, memoryview(plain)[data_start:]))
 
 
 def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:

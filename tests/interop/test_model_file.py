@@ -105,6 +105,24 @@ def test_attributes_keep_their_types_and_values(value, path):
     assert repr(reloaded(Holder(value), path).value) == repr(value)
 
 
+def test_equal_models_give_equal_files():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    assert len({model_file.to_bytes(model) for _ in range(30)}) == 1
+
+
+def test_pytorch_reads_a_tied_weight(path):
+    ours, theirs = (lib.Sequential(lib.Linear(2, 2), lib.Linear(2, 2)) for lib in (nn, torch.nn))
+    for model in ours, theirs:
+        model[1].weight = model[0].weight
+    distnn.save(ours, path)
+    safetensors.torch.load_model(theirs, path)
+    np.testing.assert_array_equal(theirs[1].weight.detach(), ours[1].weight.forward)
+
+
+def test_a_big_endian_array_keeps_its_values(path):
+    assert reloaded(Holder(np.array([1, 2], ">i4")), path).value.tolist() == [1, 2]
+
+
 def test_arrays_whose_names_collide_stay_apart(path):
     model = Holder({1: np.zeros(1), "1": np.ones(1), "a": {"b": parameter([2])}, "a.b": parameter([3])})
     model.__dict__["__metadata__"] = np.ones(2)
@@ -188,7 +206,7 @@ def test_files_of_other_kinds_are_explained(path):
     for content, problem in [
         (b"", "not a model file"),
         (pickle.dumps(nn.ReLU()), "not a model file"),
-        (safetensors.numpy.save({"weight": np.ones(2)}), "load_state_dict"),
+        (safetensors.numpy.save({"weight": np.ones(2)}), "load_weights"),
         (model_file.pack('{"version": 2}', {}), r"version 2.*Upgrade"),
     ]:
         path.write_bytes(content)
