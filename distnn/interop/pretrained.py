@@ -31,7 +31,8 @@ def load_weights(model: M, path: storage.Location, skip: str | Iterable[str] = (
     for file in weight_files(path):
         given.update(read_arrays(file, lambda name: name not in skipped))
     _spread_over_ties(given, model)
-    kept = {name: array for name, array in model.state_dict().items() if name in skipped}
+    # Our files and older ones of PyTorch's lack batch norm's count, which a TorchModule has.
+    kept = {name: array for name, array in model._state() if name in skipped or name.endswith("num_batches_tracked")}
     shown = storage.without_credentials(path)
     if skipped.unused:
         raise ValueError(f"skip has {', '.join(map(repr, skipped.unused))}, but neither the model nor '{shown}' does.")

@@ -180,6 +180,11 @@ def test_a_torch_module_takes_them_too(theirs, file):
     assert wrapped.module[1].num_batches_tracked == 1
 
 
+def test_a_torch_module_takes_our_file_which_counts_no_batches(theirs, file, tmp_path):
+    distnn.save(load_weights(network(nn), file), tmp_path / "ours")
+    assert_same_outputs(load_weights(TorchModule(network(torch.nn)), tmp_path / "ours"), theirs)
+
+
 def test_a_torch_modules_tied_weights_need_one_name(tmp_path):
     def tied():
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
