@@ -198,6 +198,11 @@ def test_indexing_is_numpys(check, key):
     check(Function(lambda x: x[key]), normal(2, 3, 4, 5), normal(6, 3, 4, 5))
 
 
+def test_a_backward_slice_from_before_the_start_of_a_varying_axis_is_empty(check):
+    shapes = (2, 12), (3, 5), (1, 1), (4, 7)
+    check(Function(lambda x: (x[-3::-1], x[:, -7::-2])), *(normal(*shape) for shape in shapes), dynamic_length=True)
+
+
 def test_integers_and_booleans(check):
     def mixed(k, x):
         mask = (k != 0) & ~(x > 0.1) | k.eq(2)

@@ -100,8 +100,8 @@ def _index(graph: Graph, x: Any, key: Any) -> str:
     for axis, part in enumerate(parts):
         if part is None:
             y = graph.node("Unsqueeze", y, graph.ints(axis))
-        elif (size := next(sizes)) and isinstance(part, slice) and part != _ALL:
-            y = _slice(graph, y, axis, part, size)
+        elif next(sizes) and isinstance(part, slice) and part != _ALL:
+            y = _slice(graph, y, axis, part)
     picks = {axis: part for axis, part in enumerate(parts) if _picks(part)}
     arrays = sum(getattr(part, "ndim", 0) > 0 for part in picks.values())
     if arrays == 0 or (arrays == 1 and are_neighbours):
@@ -127,14 +127,17 @@ def _positions(part: Any) -> list[Any]:
     return list(part.nonzero())
 
 
-def _slice(graph: Graph, x: str, axis: int, part: slice, size: int | Size) -> str:
+def _slice(graph: Graph, x: str, axis: int, part: slice) -> str:
     fixed(part.step)
     step = part.step or 1
     start = (0 if step > 0 else _FAR) if part.start is None else part.start
     stop = (_FAR if step > 0 else -_FAR) if part.stop is None else part.stop
-    if step < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
-        start = stop = 0  # ONNX would start at the first element.
-    return graph.node("Slice", x, *map(graph.ints, (start, stop, axis, step)))
+    starts, stops = graph.ints(start), graph.ints(stop)
+    if step < 0 and (isinstance(start, Size) or start < 0):
+        # From before the first element NumPy takes nothing, but ONNX would start at that element.
+        is_before = graph.node("Less", graph.node("Add", starts, graph.size_of(x, axis)), graph.ints(0))
+        stops = graph.node("Where", is_before, graph.ints(0), stops)
+    return graph.node("Slice", x, starts, stops, graph.ints(axis), graph.ints(step))
 
 
 def _pick_together(graph: Graph, x: str, ndim: int, picks: dict[int, Any], are_neighbours: bool) -> str:
