@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,7 @@ class ModelBroadcast:
         try:
             # A broadcast pickles by reference, which loses what `__main__` or a notebook defines.
             code = cloudpickle.dumps((blueprint.skeleton, settings))
-        except (TypeError, pickle.PicklingError) as error:
+        except Exception as error:  # pyspark, py4j and PyTorch each refuse with an error of their own.
             raise TypeError(
                 f"The model, loss, optimizer, metrics and transforms go to the executors, but one cannot be pickled: "
                 f"{error}. They must not refer to the Spark session, a DataFrame, a lock or an open file."

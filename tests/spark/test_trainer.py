@@ -193,6 +193,8 @@ def test_what_cannot_be_pickled_is_named(spark):
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"go to the executors, but one cannot be pickled.*lock"):
         on_spark(transform=[lambda x, rng: x if lock else None]).fit(TRAINING)
+    with pytest.raises(TypeError, match="must not refer to the Spark session"):
+        on_spark(transform=[lambda x, rng: x if spark else None]).fit(TRAINING)
     assert_idle(spark)
 
 
