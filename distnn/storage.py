@@ -27,7 +27,8 @@ def is_uri(location: Location) -> bool:
 
 def without_credentials(text: Location) -> str:
     """A location or a message as it may be logged: `s3://key:secret@bucket` becomes `s3://bucket`."""
-    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", os.fspath(text))
+    text = re.sub(r"(?<=[?&]sig=)[^&'\s]+", "...", os.fspath(text))  # Azure's shared access signature.
+    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", text)
 
 
 def absolute(location: Location) -> str:

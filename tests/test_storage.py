@@ -98,3 +98,8 @@ def test_a_link_is_followed_and_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ValueError, match="a device or a pipe"):
         write(tmp_path / "pipe", b"")
+
+
+def test_a_shared_access_signature_is_not_shown():
+    folder = "abfss://container@account.dfs.core.windows.net/run?sv=1&sig={}&sp=r"
+    assert storage.without_credentials(folder.format("se%2Bcret")) == folder.format("...")
