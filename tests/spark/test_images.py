@@ -60,3 +60,18 @@ def test_an_image_of_another_size_is_named(spark, folder):
     # In a batch of two, either is the odd one.
     with pytest.raises(ValueError, match=r"(z.png: the image is 9x9 .* of 4x6|\.\w+: the image is 4x6 .* 1 of 9x9)"):
         make_trainer(SparkTrainer)[1].fit(read_image_folder(spark, folder), epochs=1)
+
+
+def test_arrows_large_types_change_nothing(spark, folder):
+    def fitted():
+        model, trainer = make_trainer(SparkTrainer)
+        frame = read_image_folder(spark, folder)
+        trainer.fit(frame)
+        return model[1].weight.data.tobytes(), sorted(trainer.predict(frame).collect())
+
+    expected = fitted()
+    spark.conf.set("spark.sql.execution.arrow.useLargeVarTypes", True)
+    try:
+        assert fitted() == expected
+    finally:
+        spark.conf.unset("spark.sql.execution.arrow.useLargeVarTypes")

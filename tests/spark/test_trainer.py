@@ -264,13 +264,15 @@ def test_sparse_tables_give_trainers_bits(spark, exchange):
     assert_same_run(trainer, trained(arrays, 2, model=small_ncf(), **options))
 
 
-def test_a_torch_module_gives_trainers_bits_and_scores(spark):
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"])
+def test_a_torch_module_gives_trainers_bits_and_scores(spark, device):
     def options():
-        return {"model": noisy(loss=torch.nn.CrossEntropyLoss()), "loss": None, "replicas": 3}
+        return {"model": noisy(loss=torch.nn.CrossEntropyLoss(), device=device), "loss": None, "replicas": 3}
 
     expected, trainer = trained(TRAINING, 2, HELD_OUT, **options()), on_spark(exchange="peer", **options())
     held_out = frame(spark, HELD_OUT)
     trainer.fit(frame(spark, TRAINING), 2, held_out)
     assert_same_run(trainer, expected)
+    assert trainer.evaluate(held_out) == expected.evaluate(HELD_OUT)
     scored = [row.prediction for row in trainer.predict(held_out).collect()]
     np.testing.assert_allclose(scored, expected.predict(HELD_OUT[0]), atol=1e-5)
