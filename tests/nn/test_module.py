@@ -45,7 +45,7 @@ def test_a_state_dict_that_does_not_fit_lists_every_fault_and_loads_nothing():
     model = models.mlp([3, 4, 2])
     before = model.state_dict()
     arrays = {"1.weight": np.zeros((4, 3)), "1.bias": np.zeros(5), "3.weight": np.zeros((2, 4)), "other": np.zeros(1)}
-    with pytest.raises(ValueError, match=r"missing: 3\.bias\n.*model: other\n.*1\.bias is \(5,\) but .* \(4,\)"):
+    with pytest.raises(ValueError, match=r"missing: 3\.bias\n.*surplus: other\n.*1\.bias is \(5,\) but .* \(4,\)"):
         model.load_state_dict(arrays)
     np.testing.assert_equal(model.state_dict(), before)
 
