@@ -1,17 +1,19 @@
 """Mistakes that a few rows show on the driver, before any task starts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from distnn.autodiff.backward import consumers
 from distnn.autodiff.field import DifferentiableField, no_gradient, strict_gradients
 from distnn.callbacks import Callback, EarlyStopping
-from distnn.data.batch import Transform, apply_transforms
+from distnn.data.batch import MiniBatch, Transform, apply_transforms
 from distnn.data.columns import Column
 from distnn.data.summary import Summary
+from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Array
 from distnn.nn.loss import Loss
+from distnn.nn.module import Module
 from distnn.nn.random import drawing_from
 from distnn.train.padding import check_padded_labels
 from distnn.train.recipe import Recipe
@@ -48,6 +50,7 @@ def _first_loss(
         with strict_gradients():
             output = replica.infer(batch)
         values = first_output(output)
+        _check_rows_stay_apart(replica, batch, values)
         for column in summary.labels[:1]:
             if column.kind != "encoded":
                 _check_labels(recipe.loss, column, values.shape)
@@ -56,6 +59,25 @@ def _first_loss(
     for metric in recipe.metrics:
         metric.observe(values, batch.labels, batch.weights)
     return total
+
+
+def _check_rows_stay_apart(replica: ModuleReplica, batch: MiniBatch, values: Array) -> None:
+    """PyTorch's sequence layers take axis 0 for time by default, which is right only if `forward` transposes."""
+    layers = [inner for layer in replica.model.modules() for inner in _unwrapped(layer)]
+    time_first = [layer for layer in layers if not getattr(layer, "batch_first", True)]
+    if time_first and len(values) == len(batch) == 2 and all(isinstance(each, np.ndarray) for each in batch.features):
+        second_twice = MiniBatch(tuple(each[[1, 1]] for each in batch.features))
+        with no_gradient():
+            apart = first_output(replica.infer(second_twice))
+        if not np.allclose(apart[1], values[1], rtol=1e-4, atol=1e-5, equal_nan=True):
+            raise ValueError(
+                f"A row's output depends on the other rows of its batch, as the {type(time_first[0]).__name__} reads "
+                "axis 0 as time. Give it batch_first=True."
+            )
+
+
+def _unwrapped(layer: Module) -> Iterable[object]:
+    return layer.module.modules() if isinstance(layer, TorchModule) else [layer]
 
 
 def _check_labels(loss: Loss, column: Column, output_shape: tuple[int, ...]) -> None:

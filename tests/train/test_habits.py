@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import scipy.sparse
+import torch
 
 from distnn import Trainer, autodiff, callbacks, nn, optim
+from distnn.interop import TorchModule
 from tests.train.helpers import bits, make, network, rows, trained
 
 
@@ -114,3 +116,22 @@ def test_a_squeezed_output_survives_a_batch_of_one_row():
     (x, y), model = rows(33), Through(lambda self, x: self.layer(x)[:, :1].squeeze())
     trainer = trained((x, y), 1, (x[:1], y[:1]), model=model, loss=nn.MSELoss(), metrics=["mae"])
     assert trainer.history.epochs[0]["val_mae"] == pytest.approx(abs(model.predict(x[:1])[0] - y[0]))
+
+
+@pytest.mark.parametrize("library", [nn, torch.nn])
+@pytest.mark.parametrize("kind", ["GRU", "TransformerEncoderLayer"])
+def test_a_sequence_layer_that_would_mix_the_rows_is_refused(library, kind):
+    class TimeFirst(library.Module):
+        def __init__(self, transposes):
+            super().__init__()
+            self.layer, self.transposes = getattr(library, kind)(3, 3), transposes
+
+        def forward(self, x):
+            steps = x.reshape(-1, 2, 3)
+            output = self.layer(steps.transpose(0, 1) if self.transposes else steps)
+            return (output[0] if kind == "GRU" else output).mean(0 if self.transposes else 1)
+
+    wrap = TorchModule if library is torch.nn else lambda model: model
+    assert make(model=wrap(TimeFirst(transposes=True))).fit(rows()).epochs
+    with pytest.raises(ValueError, match="batch_first=True"):
+        make(model=wrap(TimeFirst(transposes=False))).fit(rows())
