@@ -101,13 +101,16 @@ def _regularity(rows: list[Row], separator: str) -> tuple[int, bool]:
 
 
 def _row_that_names(rows: list[Row], expected: Sequence[str]) -> int | None:
-    """The first row that has at least half of the names. A title that is just the label's name is not one."""
+    """The first row that has at least half of the names. A title that mentions the label is not one."""
     names = {fold(name) for name in expected if not name.isdigit()}
-    least_width = min(2, _usual_width(rows))
-    for index, row in enumerate(rows[:20]):
-        if names and sum(map(bool, row)) >= least_width and 2 * len(names & set(map(fold, row))) >= len(names):
-            return index
-    return None
+    width = _usual_width(rows)
+    found = [
+        index
+        for index, row in enumerate(rows[:20])
+        if names and sum(map(bool, row)) >= min(2, width) and 2 * len(names & set(map(fold, row))) >= len(names)
+    ]
+    starts = (index for index in found if _starts_table(rows[index], width, rows[index + 1 :]))
+    return next(starts, found[0] if found else None)
 
 
 def _starts_table(row: Row, width: int, below: list[Row]) -> bool:

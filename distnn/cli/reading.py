@@ -132,7 +132,20 @@ def _outline(layout: Layout) -> object:
 
 
 def _is_not_data(columns: list[str], layout: Layout) -> Column:
-    """Empty rows, and those above the data. Spark can skip only one line, so the others are known by their text."""
-    noise = r'[\x00-\x20"\u00a0\ufeff]'
-    above = [re.sub(noise, "", "".join(row[: len(columns)])) for row in layout.above] if len(layout.above) > 1 else []
-    return F.regexp_replace(F.concat_ws("", *columns), noise, "").isin("", *above)
+    """Empty rows, and those above the data. Spark can skip only one line, so the others are known by their words."""
+    unseen, gaps = '"\0\ufeff', r"[\x01-\x20\u00a0]+"
+    texts = (" ".join(row[: len(columns)]).translate(str.maketrans("", "", unseen)) for row in layout.above)
+    above = [re.sub(gaps, " ", text).strip(" ") for text in texts]
+    if len(above) == 1 and not any(map(str.isalpha, above[0])):  # The header "0,1" may well be a row too.
+        above = []
+    return F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " ")).isin("", *above)
+
+
+def rows_in_a_cell(table: Table) -> Column:
+    """The text after a quote that was never closed: it spans lines, and keeps its quote or has a whole row's fields."""
+    separator = f"\\x{{{ord(str(table.dialect.separator)):x}}}"
+    field = rf"[^{separator}\r\n\x01]*+"
+    row = rf"[\r\n](?:{field}{separator}){{{len(table.columns) - 1}}}{field}(?=[\r\n\x01]|$)"
+    pattern = rf'{row}|(?<![^\x01])"[^\x01\r\n]*+[\r\n][^\x01\r\n]*'
+    found = F.regexp_extract(F.concat_ws("\x01", *table.columns.values()), pattern, 0)
+    return F.when(found != "", found)

@@ -1,6 +1,8 @@
 """Giving a table's columns of text their types: one pass over all cells to decide, and a lazy one to convert."""
 
 import functools
+import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +15,12 @@ from distnn.cli import cells
 from distnn.cli.cells import Reading, Tally
 from distnn.cli.kinds import choose_readings
 from distnn.cli.names import shown
-from distnn.cli.reading import RAGGED, Table
+from distnn.cli.reading import RAGGED, Table, rows_in_a_cell
 from distnn.spark.shipping import ship_distnn
 
+logger = logging.getLogger("distnn")
+
+_SWALLOWED = "_distnn_swallowed"
 _SPARK_TYPES = {
     "text": T.StringType(),
     "boolean": T.BooleanType(),
@@ -75,12 +80,19 @@ def _as_text(column: str, kind: T.DataType) -> Column:
 
 
 def _survey(table: Table, texts: Mapping[str, str]) -> dict[str, dict[str, Tally]]:
-    checked = [*texts.values(), RAGGED] if RAGGED in table.frame.columns else list(texts.values())
+    faults = [F.col(RAGGED), rows_in_a_cell(table).alias(_SWALLOWED)] if table.source.format == "csv" else []
+    checked = table.frame.select(*texts.values(), *faults)
     tally = functools.partial(_tally, table.dialect.missing)
-    tallies = table.frame.select(*checked).mapInArrow(tally, "name string, form string, cells long, example string")
-    found: dict[str, dict[str, Tally]] = {column: {} for column in checked}
+    tallies = checked.mapInArrow(tally, "name string, form string, cells long, example string")
+    found: dict[str, dict[str, Tally]] = {column: {} for column in checked.columns}
     for column, form, *total in tallies.groupBy("name", "form").agg(F.sum("cells"), F.min("example")).collect():
         found[column][form] = Tally(*total)
+    if swallowed := found.get(_SWALLOWED):
+        logger.warning(
+            "%s has a quoted cell that runs on over lines like %s. If those are rows, close the quote above them.",
+            table.source.place,
+            shown(min(tally.example for tally in swallowed.values())),
+        )
     if ragged := found.get(RAGGED):
         raise ValueError(
             f"{table.source.place} has {len(table.columns)} columns, but some rows have more or fewer fields, such as "

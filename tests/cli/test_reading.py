@@ -38,12 +38,14 @@ def read(spark, tmp_path):
         (CLEAN.replace(",", ", ").replace("Paris, ", "Paris,"), {}),
         ("\nPeople of 2024\n\nExported,yesterday\n" + CLEAN + ",,\n  \n\n", {}),
         ("People of 2024,,\n,,\n" + CLEAN, {}),
+        (",,\n" + CLEAN, {}),
+        (CLEAN.replace("\n28", "\nage,city,income\n28"), {}),
         ("sep=,\n" + CLEAN.replace("\n", ",\n"), {}),
         ("|1x3 Cross validator\n" + BODY, {"columns": tuple(NAMES)}),
         ("\ufeff" + BODY, {"columns": tuple(NAMES)}),
         (gzip.compress(CLEAN.encode()), {"name": "people [2] *.CSV.gz"}),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_the_clean_files_cells(read, content, options):
     table = read(content, **options)
@@ -60,6 +62,7 @@ def test_the_clean_files_cells(read, content, options):
         ("1,5;2,5\n3,5;4,5\n", [], ["c1", "c2"]),
         ("town,2023,2024\nBern,1,2\n", ["Town"], ["town", "2023", "2024"]),
         ("person,place,money\n" + CLEAN, ["income"], NAMES),
+        ("Target,income,,,\na,b,c,d,income\n1,2,3,4,low\n", ["income"], ["a", "b", "c", "d", "income"]),
         (",age\n0,39\n1,50\n", [], ["", "age"]),
         ("age\n39\n50\n", [], ["age"]),
     ],
@@ -89,6 +92,26 @@ def test_the_cause_is_named(read, content, message):
     with pytest.raises(ValueError, match=message):
         table = read(content)
         with_types(table, dict.fromkeys(table.columns))
+
+
+@pytest.mark.parametrize("content", ["2024\na,b\n20,24\n0,1\n", "0,1\n20,24\n0,1\n"])
+def test_a_row_is_not_lost_for_looking_like_those_above_the_data(read, content):
+    table = read(content, header=True)
+    assert table.frame.select(*table.columns.values()).collect() == [("20", "24"), ("0", "1")]
+
+
+@pytest.mark.parametrize(
+    ("content", "warns"),
+    [
+        ('size,note\n1,"oops\n2,b\n3,c\n', True),
+        ('note\tsize\n"Big Al\t1\n5" nail\t2\nd\t3\n', True),
+        ('size,note\n1,"two\nlines"\n2,"""b"", she said"\n', False),
+    ],
+)
+def test_rows_that_an_open_quote_swallows_are_named(read, caplog, content, warns):
+    table = read(content)
+    with_types(table, {"size": None})
+    assert ("close the quote" in caplog.text) == warns
 
 
 def test_a_folders_parts_are_one_table(read):
