@@ -1,5 +1,6 @@
 """The forms that a cell's text can have, and the values that they stand for. It works on Arrow, without Spark."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ _TIME = r"([t ]\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?( ?(z|utc|[-+]\d\d(:?\d\d)?))
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _SMALL, _LARGE, _YEAR = "(0?[1-9]|1[0-2])", "(1[3-9]|2[0-9]|3[01])", r"\d\d(\d\d)?"
 _DIGITS = "[0-9\uff10-\uff19][0-9\uff10-\uff19., ]*"
+_SHORT_YEAR = re.compile(r"^(\d\d?[-/. ]\w+\.?[-/. ])(\d\d)(?!\d)")
 
 # A cell has the first form that fits it, and is "text" if none does.
 FORMS = {
@@ -31,11 +33,13 @@ FORMS = {
     "nothing": r"-+|\.|na|nan|nat|n/a|null|none",  # Among words, these may be words.
     "iso": r"\d{4}-\d\d-\d\d([t ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(z|[-+]\d\d:\d\d)?)?",
     "date": rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[- ]{_MONTH}[- ]{_YEAR}|{_MONTH} \d\d?,? \d{{4}}){_TIME}",
-    "day-first": rf"({_LARGE}[-/]{_SMALL}[-/]{_YEAR}|\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}",
-    "month-first": rf"{_SMALL}[-/]{_LARGE}[-/]{_YEAR}{_TIME}",
+    "day-first": rf"({_LARGE}[-/]{_SMALL}[-/]{_YEAR}|\d\d?\.{_SMALL}\.\d{{4}}|\d\d\.(0\d|1[0-2])\.\d\d){_TIME}",
+    "month-first": rf"({_SMALL}[-/]{_LARGE}[-/]{_YEAR}|{_SMALL}\.{_LARGE}\.\d{{4}}){_TIME}",
     "either-first": rf"{_SMALL}[-/]{_SMALL}[-/]{_YEAR}{_TIME}",
     "ordinal": r"\d+(st|nd|rd|th)",
-    "dressed": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?-?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
+    "dressed": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?{_SIGN}\.?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
+    # "12 years", "<5" and "kr 5" may be amounts, or the names of groups.
+    "worded": rf"""([<>~=≤≥'"]+ ?|\p{{L}}{{1,3}}(\p{{Sc}} ?|\.? ))?{_SIGN}{_DIGITS}([+"]|[\p{{L}}/²³]+)?""",
 }
 NUMBERS = ("whole", "point?", "comma?", "real", "point", "comma")
 DATES = ("iso", "date", "day-first", "month-first", "either-first")
@@ -108,7 +112,9 @@ def _instants(cells: pa.Array, day_first: bool) -> pa.Array:
 
 
 def _instant(text: str, day_first: bool) -> int:
-    instant = pd.to_datetime(text, format="mixed", dayfirst=day_first and not text[:4].isdigit(), errors="coerce")
+    # pandas would choose the century by today's date. This is POSIX's rule.
+    full = _SHORT_YEAR.sub(lambda found: f"{found[1]}{19 if found[2] >= '69' else 20}{found[2]}", text)
+    instant = pd.to_datetime(full, format="mixed", dayfirst=day_first and not text[:4].isdigit(), errors="coerce")
     if pd.isna(instant):
         raise ValueError(f"{shown(text)} is not a date")
     return int(instant.as_unit("us").asm8.astype("int64"))

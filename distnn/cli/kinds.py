@@ -13,6 +13,7 @@ Forms = Mapping[str, Tally]
 logger = logging.getLogger("distnn")
 
 _FAMILIES = {"number": NUMBERS, "date": DATES, "boolean": ("boolean",)}
+_WORDS = {"text", "worded"}
 _NO_VALUES = ("nothing", "clock", "undecodable")
 
 
@@ -43,7 +44,7 @@ def choose_readings(
 
     With `problems`, a column that cannot be read is noted there and left as text, in place of an error.
     """
-    candidates = [forms for name, forms in columns.items() if wanted[name] != "text" and "text" not in forms]
+    candidates = [forms for name, forms in columns.items() if wanted[name] != "text" and not _WORDS & set(forms)]
     usual_mark, usual_order = _agreed(candidates, _DECIMAL), _agreed(candidates, _ORDER)
 
     def choose(name: str, forms: Forms, subject: str) -> Reading:
@@ -101,6 +102,11 @@ def _commonest(values: Forms, subject: str) -> str:
         return family
     if numbers := [values[form].example for form in NUMBERS if form in values]:
         logger.warning("%s is mostly words, so its numbers, such as %s, are categories too.", subject, numbers[0])
+    elif values and 2 * _count(values, ["worded", "dressed"]) >= _count(values, values):
+        example = shown(values["worded"].example)
+        logger.warning(
+            "%s is read as categories. If values such as %s are amounts, write bare numbers.", subject, example
+        )
     return "text"
 
 

@@ -46,6 +46,8 @@ def utc(*parts):
         (["2024/01/02", "2 Jan 2024", "January 2, 2024", "02-Jan-24"], {}, [date(2024, 1, 2)] * 4),
         (["02/01/2024", "31/01/2024", "2024-01-03"], {}, [date(2024, 1, 2), date(2024, 1, 31), date(2024, 1, 3)]),
         (["1/2/24", "1/31/24", "?"], {}, [date(2024, 1, 2), date(2024, 1, 31), None]),
+        (["1/31/69", "31 Jan 68", "1/31/75 0:00"], {}, [utc(1969, 1, 31), utc(2068, 1, 31), utc(1975, 1, 31)]),
+        (["01.31.2024"], {}, [date(2024, 1, 31)]),
         (["02.01.2024"], {}, [date(2024, 1, 2)]),
         (["02/01/2024"], {"dates": "day-first"}, [date(2024, 1, 2)]),
         (["02/01/2024"], {"beside": ["01/31/2024"]}, [date(2024, 2, 1)]),
@@ -71,6 +73,8 @@ def test_values(texts, options, values):
         (["1.5"], {"decimal": ","}, "'1.5', which does not fit --decimal ,"),
         (["01/02/2024"], {}, "Pass --dates"),
         (["31/01/2024", "01/31/2024"], {}, "has both"),
+        (["01.02.2024", "01.31.2024"], {}, "has both"),
+        (["+5%", ".5%", "\u22125%"], {}, "3 of its 3 values"),
         (["2024-01-02", "soon"], {}, "looks like dates, but it has 'soon'"),
         (["31/02/2024"], {}, "'31/02/2024' is not a date"),
         (["2024-02-31"], {}, "2024-02-31"),
@@ -81,6 +85,15 @@ def test_values(texts, options, values):
 def test_what_is_in_doubt_is_named(texts, options, message):
     with pytest.raises(ValueError, match=message):
         read(texts, **options)
+
+
+@pytest.mark.parametrize("text", ["12 years", "R$ 5,20", "kr. 5", "<5", "5+", "'123", '="007"', "70 m²"])
+def test_amounts_with_words_or_signs_are_not_silently_categories(caplog, text):
+    assert read([text]) == [text] and "write bare numbers" in caplog.text
+
+
+def test_codes_are_categories_without_a_warning(caplog):
+    assert read(["A1", "B2", "10-19", "20-29"]) and not caplog.text
 
 
 def test_numbers_among_words_are_not_silent(caplog):
