@@ -50,7 +50,7 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
         if wanted[name] == "text" and not isinstance(types[column], T.StringType):
             frame, columns[name] = frame.withColumn(f"{column}t", _as_text(column, types[column])), f"{column}t"
     if not texts:
-        return Typed(frame, columns)
+        return _without_missing(Typed(frame, columns), table.dialect.missing)
     ship_distnn(frame.sparkSession)
     forms = _survey(table, texts)
     readings = choose_readings(forms, wanted, table.dialect, table.source.place, problems)
@@ -59,8 +59,23 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
     plan = [(texts[name], reading, f"Column {name!r} of {table.source.place}") for name, reading in readings.items()]
     convert = functools.partial(_convert, plan, table.dialect.missing)
     frame = frame.mapInArrow(convert, T.StructType([*frame.schema, *added]))
-    empty = [name for name in texts if not forms[name]]
-    return Typed(frame, columns | {name: f"{column}t" for name, column in texts.items()}, empty)
+    columns |= {name: f"{column}t" for name, column in texts.items()}
+    return _without_missing(Typed(frame, columns, [name for name in texts if not forms[name]]), table.dialect.missing)
+
+
+def _without_missing(typed: Typed, missing: Sequence[str]) -> Typed:
+    """--na -999 also means -999.0, and holds where the format has types of its own."""
+    if not missing:
+        return typed
+    numbers = [float(text) for text in missing if re.fullmatch(r"-?\d+(\.\d\d?)?", text)]  # 1.000 is in doubt.
+    types = {field.name: field.dataType for field in typed.frame.schema}
+    columns, added = dict(typed.columns), {}
+    for name, column in typed.columns.items():
+        gaps: Sequence[Any] = missing if family_of(types[column]) == "text" else numbers
+        if gaps and family_of(types[column]) in ("text", "number"):
+            columns[name] = f"{column}m"
+            added[columns[name]] = F.when(~F.col(column).isin(*gaps), F.col(column))
+    return typed._replace(frame=typed.frame.withColumns(added), columns=columns)
 
 
 def family_of(kind: T.DataType) -> str | None:

@@ -2,6 +2,7 @@
 
 import gzip
 
+import pandas as pd
 import pytest
 
 from distnn.cli.dialect import Dialect
@@ -112,6 +113,19 @@ def test_rows_that_an_open_quote_swallows_are_named(read, caplog, content, warns
     table = read(content)
     with_types(table, {"size": None})
     assert ("close the quote" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl", "parquet"])
+def test_na_holds_in_every_format_and_spelling(read, format):
+    frame = pd.DataFrame({"pay": [-999.0, 1.5], "town": ["Bern", "unknown"]})
+    content = {
+        "csv": frame.to_csv(index=False),
+        "jsonl": frame.to_json(orient="records", lines=True),
+        "parquet": frame.to_parquet(),
+    }
+    table = read(content[format], f"a.{format}", missing=("-999", "unknown"))
+    typed = with_types(table, dict.fromkeys(table.columns))
+    assert typed.frame.select(*typed.columns.values()).collect() == [(None, "Bern"), (1.5, None)]
 
 
 def test_a_folders_parts_are_one_table(read):
