@@ -39,10 +39,12 @@ _NETWORKS = {
 }
 
 
-def read_images(spark: SparkSession, source: Source, training: bool) -> DataFrame:
+def read_images(spark: SparkSession, source: Source, training: bool, labelled: bool = False) -> DataFrame:
     """The columns `path` or `index`, `label` if there are classes, and `features` with each image as a file's bytes."""
     if source.format == "images":
         frame = read_image_folder(spark, source.path)
+        if labelled and "class_name" not in frame.columns:
+            raise ValueError(f"{source.place} has no classes. Put each class's images in a subfolder of its name.")
         return frame.drop("label").withColumnRenamed("class_name", "label")
     images, labels = (data.load_mnist if source.format == "idx" else data.load_cifar10)(source.path)[not training]
     header = _header(images.shape[1:])

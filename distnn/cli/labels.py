@@ -1,6 +1,7 @@
 """The label column: which rows have one, what task it sets, and which class each of its values is."""
 
 import logging
+import math
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,11 +19,15 @@ logger = logging.getLogger("distnn")
 _MOST_NUMBERED_CLASSES = 20
 
 
+def has_value(frame: DataFrame, name: str) -> Column:
+    """As for the stages, infinity counts as NaN. Spark orders NaN above it."""
+    is_float = isinstance(frame.schema[name].dataType, T.DoubleType | T.FloatType)
+    return quoted(name).isNotNull() & (F.abs(quoted(name)) < math.inf if is_float else F.lit(True))
+
+
 def labelled(frame: DataFrame, label: str, place: str) -> DataFrame:
     """The rows that have a label."""
-    column = quoted(label)
-    is_float = isinstance(frame.schema[label].dataType, T.DoubleType | T.FloatType)
-    present = column.isNotNull() & ~F.isnan(column) if is_float else column.isNotNull()
+    present = has_value(frame, label)
     [(rows, kept)] = frame.agg(F.count("*"), F.count_if(present)).collect()
     if not kept:
         raise ValueError(f"{place} has no rows with a value for the label, {label!r}.")
@@ -41,11 +46,17 @@ def find_classes(frame: DataFrame, label: str, task: str | None) -> list[Any] | 
     if task == "regress":
         return None
     values = _distinct(frame, label)
-    few_and_whole = len(values) <= _MOST_NUMBERED_CLASSES and all(isinstance(v, str) or v % 1 == 0 for v in values)
-    if task is None and isinstance(kind, T.NumericType) and not few_and_whole:
+    fractions = [value for value in values if not isinstance(value, str) and value % 1]
+    if task is None and isinstance(kind, T.NumericType) and (fractions or len(values) > _MOST_NUMBERED_CLASSES):
         return None
+    if fractions:
+        raise ValueError(
+            f"The label {label!r} has {fractions[0]}, which is not whole. If it names a class, pass --categorical {label!r}."
+        )
     if len(values) > MAX_CLASSES:
         raise ValueError(f"The label {label!r} has over {MAX_CLASSES:,} values, too many for classes. Is it an id?")
+    if len(values) < 2:
+        raise ValueError(f"The label {label!r} is {shown(values[0])} in every row. There is nothing to learn.")
     warn_of_lookalikes(label, values)
     return values
 

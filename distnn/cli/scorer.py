@@ -80,10 +80,8 @@ class Scorer:
         decodes = any(isinstance(step, DecodeImage) for step in getattr(encoder, "transforms", []))
         if len(self.stage.features) > 1 or not (decodes or len(shape or ()) == 3):
             raise ValueError(f"{source.place} holds images, but the model takes {listed(self.stage.features)}.")
-        frame = images.as_pixels(images.read_images(spark, source, training=False), shape)
+        frame = images.as_pixels(images.read_images(spark, source, training=False, labelled=bool(label)), shape)
         own = {name: name for name in frame.columns if name != "features"}
-        if label and "label" not in own:
-            raise ValueError(f"{source.place} has no classes. Put each class's images in a subfolder of its name.")
         frame = frame.withColumn(TRUTH, F.col("label")) if label else frame
         return Scored(frame.withColumnRenamed("features", self.stage.features[0]), own, own)
 

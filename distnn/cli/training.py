@@ -68,7 +68,11 @@ def _fit(job: _Job, choices: Choices) -> Any:
         rows = rows.withColumn(_HELD_OUT, F.lit(False))
         rows = rows.unionByName(validation.withColumn(_HELD_OUT, F.lit(True)), allowMissingColumns=True)
         params["validationIndicatorCol"] = _HELD_OUT
-    return (NeuralRegressor if job.classes is None else NeuralClassifier)(**params).fit(rows)
+    if job.classes is None:
+        return NeuralRegressor(**params).fit(rows)
+    classifier = NeuralClassifier(**params)
+    classifier._only_seen_labels = "model" not in params
+    return classifier.fit(rows)
 
 
 def _table_job(
@@ -80,6 +84,8 @@ def _table_job(
     except ValueError as error:
         raise ValueError(f"{'' if choices.label else 'Pass --label, the column to predict: '}{error}") from None
     weights = [table.find(choices.weight)] if choices.weight else []
+    if label in weights:
+        raise ValueError(f"{label!r} cannot be both the label and the weight.")
     categorical = [table.find(name) for name in choices.categorical]
     features = _features(table, choices, [label, *weights])
     wanted = {name: "text" if name in categorical else None for name in [*features, label]}
@@ -92,17 +98,31 @@ def _table_job(
     rows = named(typed, [*features, label, *weights]).persist()  # The fit reads them more than once.
     click.get_current_context().call_on_close(rows.unpersist)
     rows = labels.labelled(rows, label, source.place)
+    _check_weights(rows, weights, source.place)
     families = {field.name: family_of(field.dataType) for field in rows.schema}
     for family in dict.fromkeys(families[name] for name in features):
         title = {"text": "categories", None: "they are stored"}.get(family, f"{family}s")
         logger.info("Reading as %s: %s.", title, listed([name for name in features if families[name] == family]))
-    params = {"featuresCol": features, "labelCol": label} | ({"weightCol": weights[0]} if weights else {})
+    codes = [name for name in features if name in categorical]
+    params = {
+        "featuresCol": features,
+        "labelCol": label,
+        "categoricalCols": codes,
+        "weightCol": next(iter(weights), None),
+    }
     validation = None
     if held_out:
         width = rows.schema["features"].metadata.get("numFeatures") if source.format == "libsvm" else None
         _, other = read_known(spark, held_out, dialect, families, [list(table.columns)], width)
         validation = labels.labelled(named(other, list(families)), label, held_out.place)
+        _check_weights(validation, weights, held_out.place)
     return _Job(rows, validation, labels.find_classes(rows, label, choices.task), params, list(table.columns))
+
+
+def _check_weights(rows: DataFrame, weights: list[str], place: str) -> None:
+    for name in weights:
+        if count := rows.where(~labels.has_value(rows, name)).count():
+            raise ValueError(f"{count:,} rows of {place} have no weight in {name!r}. Give them one, or remove them.")
 
 
 def _features(table: Table, choices: Choices, reserved: list[str]) -> list[str]:
@@ -117,13 +137,8 @@ def _features(table: Table, choices: Choices, reserved: list[str]) -> list[str]:
 
 
 def _image_job(spark: SparkSession, source: Source, held_out: Source | None, _: Dialect, choices: Choices) -> _Job:
-    def read(source: Source, training: bool) -> DataFrame:
-        frame = images.read_images(spark, source, training)
-        if "label" not in frame.columns:
-            raise ValueError(f"{source.place} has no classes. Put each class's images in a subfolder of its name.")
-        return frame
-
-    rows, validation = read(source, True), read(held_out, False) if held_out else None
+    rows = images.read_images(spark, source, training=True, labelled=True)
+    validation = images.read_images(spark, held_out, training=False, labelled=True) if held_out else None
     classes = labels.find_classes(rows, "label", "classify") or []
     if source.format != "images":
         classes = list(range(classes[-1] + 1))

@@ -49,7 +49,7 @@ def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage,
         found = everything = stage_rows.survey(training, roles, "training")
         if validation is not None:
             everything = found.merge(stage_rows.survey(validation, roles, "validation"))
-        target = _classes(df, roles, everything) if classifies else _quantity(stage, roles, found)
+        target = _classes(stage, df, roles, everything) if classifies else _quantity(stage, roles, found)
         if stage.getModel() is None:
             network, encoder = _built_network(stage, training, roles, found, target)
         else:
@@ -112,9 +112,10 @@ def _check_settings(stage: Any, df: DataFrame) -> None:
         raise ValueError(f"trainerOptions sets {min(doubled)!r}, which has a Param of its own. Set that instead.")
 
 
-def _classes(df: DataFrame, roles: TableRoles, found: Survey) -> Classes:
+def _classes(stage: Any, df: DataFrame, roles: TableRoles, found: Survey) -> Classes:
     field = find_field(df, roles.label, "labelCol")
-    classes = Classes.of(roles.label, found.sketches[roles.label].counts, label_type(field), indexed_count(field))
+    least_count = None if stage._only_seen_labels else indexed_count(field)
+    classes = Classes.of(roles.label, found.sketches[roles.label].counts, label_type(field), least_count)
     if classes.outputs < 2:
         raise DataError(f"Column '{roles.label}' holds only the label {classes.values[0]!r}. A classifier needs two.")
     return classes

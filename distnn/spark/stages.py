@@ -57,6 +57,8 @@ class NeuralClassifier(NeuralEstimator, ClassifierParams):
     which takes each column as an input and returns a logit for each class. `explainParams()` describes every argument.
     """
 
+    _only_seen_labels = False  # For the command, where the labels 1 and 2 are two classes, and not MLlib's three.
+
     @keyword_only
     def __init__(
         self,

@@ -94,6 +94,29 @@ def test_a_file_without_a_header_has_the_training_files_columns(distnn, model):
     np.testing.assert_allclose(scored.probability_low, chances(model, TEST)[:, 1], atol=1e-6)
 
 
+def test_the_labels_1_and_2_are_two_classes_and_codes_are_taken_without_a_warning(distnn):
+    frame = pd.DataFrame({"zip": [8001, 3011] * 20, "grade": [1, 2] * 19 + [1, np.inf]})
+    frame.to_csv("a.csv", index=False)
+    output = distnn("train", "a.csv", "--label", "grade", "--categorical", "zip", "--out", "model", *QUICK)
+    assert output.count("Warning") == 1 and "Leaving out the 1 of 40 rows" in output
+    assert load_stage("model").labels == [1, 2]
+    assert json.loads(distnn("evaluate", "model", "a.csv", "--json").splitlines()[-1])["auc"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--label size --task classify", "has 1.5, which is not whole. If it names a class, pass --categorical 'size'"),
+        ("--label size --weight size", "both the label and the weight"),
+        ("--label size --weight gaps", "1 rows of 'a.csv' have no weight in 'gaps'"),
+        ("--label same", "is 1 in every row"),
+    ],
+)
+def test_a_bad_label_or_weight_is_named_in_the_commands_terms(distnn, options, message):
+    Path("a.csv").write_text("size,gaps,same\n1.5,1,1\n2,,1\n")
+    assert message in distnn("train", "a.csv", "--out", "model", *options.split(), fails=True)
+
+
 def test_inspect(distnn, model):
     described = distnn("inspect", model)
     assert "Classifies 'income' into 'high', 'low'." in described and "epoch 20" in described

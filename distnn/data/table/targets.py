@@ -25,8 +25,11 @@ class Classes:
     values: list[Any]
 
     @classmethod
-    def of(cls, name: str, counts: Counter[str] | None, kind: type, least_count: int = 0) -> Classes:
-        """Sorted. Small numbers from 0 up are their own places, as in MLlib, and then `least_count` at least."""
+    def of(cls, name: str, counts: Counter[str] | None, kind: type, least_count: int | None = 0) -> Classes:
+        """Sorted. Small numbers from 0 up are their own places, as in MLlib, and then `least_count` at least.
+
+        With a `least_count` of None, only the numbers that were seen are classes.
+        """
         if counts is None:
             raise DataError(f"Column '{name}' holds over {MAX_COUNTED:,} labels. For a quantity, use NeuralRegressor.")
         if kind is bool:
@@ -39,7 +42,11 @@ class Classes:
                 "For a quantity, use NeuralRegressor. For classes, cast the column to string."
             )
         numbers = sorted(map(int, counts))
-        if numbers[0] >= 0 and numbers[-1] < max(least_count, len(numbers) + _SPARE_CLASSES):
+        if (
+            least_count is not None
+            and numbers[0] >= 0
+            and numbers[-1] < max(least_count, len(numbers) + _SPARE_CLASSES)
+        ):
             numbers = list(range(max(numbers[-1] + 1, least_count, 2)))
         return cls(name, list(map(kind, numbers)))
 
