@@ -49,7 +49,7 @@ def find_source(path: str, format: str | None) -> Source:
                 f"The name {place!r} does not say what the file holds. Pass --format with one of "
                 f"{', '.join(TABLE_ENDINGS)}. Save a workbook as CSV; for images, give their folder."
             )
-        return Source(path, format, [path])
+        return Source(path, format, _readable([path]))
     if not storage.is_folder(path):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", place)
 
@@ -65,7 +65,15 @@ def find_source(path: str, format: str | None) -> Source:
             f"The folder {place!r} must hold images, or a table's parts in one format, but it has "
             f"{sorted({PurePosixPath(name).suffix for name in names}) or 'no files'}. Name one file, or pass --format."
         )
-    return Source(path, format, [storage.join(path, name) for name in names])
+    return Source(path, format, _readable([storage.join(path, name) for name in names]))
+
+
+def _readable(files: list[str]) -> list[str]:
+    for file in files:
+        system, path = storage.resolve(file)
+        if isinstance(system, fs.LocalFileSystem) and ":" in PurePosixPath(path).name:
+            raise ValueError(f"Spark cannot read a file with a colon in its name, as {file!r} has. Rename it.")
+    return files
 
 
 def table_format(name: str) -> str | None:

@@ -49,11 +49,9 @@ class StageWriter(MLWriter):
                     f"'{storage.without_credentials(path)}' exists. To replace it, use write().overwrite().save(path)."
                 ) from None
         parts = spark.createDataFrame(self._parts, from_arrow_schema(SCHEMA))
-        parts.write.parquet(storage.join(path, FOLDER), mode, compression="snappy")
+        parts.write.parquet(_within(path, FOLDER), mode, compression="snappy")
         metadata = json.dumps({**self._metadata, "sparkVersion": spark.version})
-        spark.createDataFrame([(metadata,)], "value string").coalesce(1).write.mode(mode).text(
-            storage.join(path, _METADATA)
-        )
+        spark.createDataFrame([(metadata,)], "value string").coalesce(1).write.mode(mode).text(_within(path, _METADATA))
 
 
 class StageReader(MLReader):
@@ -64,11 +62,16 @@ class StageReader(MLReader):
     def load(self, path: storage.Location) -> Any:
         path, spark = str(path), self.sparkSession
         with loading(path):
-            metadata = json.loads(spark.read.text(storage.join(path, _METADATA)).collect()[0][0])
+            metadata = json.loads(spark.read.text(_within(path, _METADATA)).collect()[0][0])
             found = metadata["class"].rpartition(".")[2]
             if found != self._kind.__name__:
                 raise ValueError(f"it is a {found}, not a {self._kind.__name__}. Use {found}.load")
-            rows = spark.read.schema(from_arrow_schema(SCHEMA)).parquet(storage.join(path, FOLDER)).collect()
+            rows = spark.read.schema(from_arrow_schema(SCHEMA)).parquet(_within(path, FOLDER)).collect()
             stage = self._make([(name, part, bytes(content)) for name, part, content in rows])
         DefaultParamsReader.getAndSetParams(stage._resetUid(metadata["uid"]), metadata)
         return stage
+
+
+def _within(path: str, name: str) -> str:
+    """To Spark, a question mark is a part of the path. `storage.join` would take it for the start of options."""
+    return f"{path.removesuffix('/')}/{name}"

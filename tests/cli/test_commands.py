@@ -97,10 +97,10 @@ def test_a_file_without_a_header_has_the_training_files_columns(distnn, model):
 def test_the_labels_1_and_2_are_two_classes_and_codes_are_taken_without_a_warning(distnn):
     frame = pd.DataFrame({"zip": [8001, 3011] * 20, "grade": [1, 2] * 19 + [1, np.inf]})
     frame.to_csv("a.csv", index=False)
-    output = distnn("train", "a.csv", "--label", "grade", "--categorical", "zip", "--out", "model", *QUICK)
+    output = distnn("train", "a.csv", "--label", "grade", "--categorical", "zip", "--out", "why?", *QUICK)
     assert output.count("Warning") == 1 and "Leaving out the 1 of 40 rows" in output
-    assert load_stage("model").labels == [1, 2]
-    assert json.loads(distnn("evaluate", "model", "a.csv", "--json").splitlines()[-1])["auc"] == 1
+    assert load_stage("why?").labels == [1, 2] and sorted(map(str, Path().iterdir())) == ["a.csv", "why?"]
+    assert json.loads(distnn("evaluate", "why?", "a.csv", "--json").splitlines()[-1])["auc"] == 1
 
 
 @pytest.mark.parametrize(

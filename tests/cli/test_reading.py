@@ -128,6 +128,12 @@ def test_na_holds_in_every_format_and_spelling(read, format):
     assert typed.frame.select(*typed.columns.values()).collect() == [(None, "Bern"), (1.5, None)]
 
 
+@pytest.mark.parametrize("name", ["export 12:30.csv", "parts/12:30.csv"])
+def test_a_name_that_spark_cannot_open_is_the_cause(read, name):
+    with pytest.raises(ValueError, match="a colon in its name"):
+        read(CLEAN, name)
+
+
 def test_a_folders_parts_are_one_table(read):
     read(CLEAN, "parts/a.csv")
     read("age,city,income\n", "parts/b.csv")
