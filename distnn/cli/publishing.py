@@ -14,7 +14,8 @@ from distnn import storage
 def publishing(out: str, overwrite: bool, marker: str, inputs: Sequence[str | None]) -> Iterator[str]:
     """Yields a place to write a file or a folder, which moves to `out` if the block ends without an error.
 
-    A folder is replaced only if it has the file `marker`, as an earlier result does. No input is ever replaced.
+    A folder is replaced only if it is an earlier result, with the file `marker` and otherwise only Spark's parts. No
+    input is ever replaced.
     """
     out = _real(out)
     _check(out, overwrite, marker, inputs)
@@ -58,7 +59,8 @@ def _check(out: str, overwrite: bool, marker: str, inputs: Sequence[str | None])
         if f"{given}/".startswith(f"{out.rstrip('/')}/") or out.startswith(f"{given}/"):
             raise ValueError(f"--out {place} overlaps {storage.without_credentials(given)!r}, which is an input.")
     files = storage.list_files(out, recursive=True) if storage.is_folder(out) else None
-    if files and marker not in files:
+    foreign = (name for name in files or () if not name.rpartition("/")[2].startswith(("part-", "_", ".")))
+    if files and (marker not in files or set(foreign) - {marker}):
         raise FileExistsError(f"{place} is a folder with other files in it. Give --out a new name.")
     if (files or storage.is_file(out)) and not overwrite:
         raise FileExistsError(f"{place} exists. Give --out a new name, or pass --overwrite to replace it.")

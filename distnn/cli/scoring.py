@@ -63,7 +63,7 @@ def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Di
         return
     named_format = writing.file_format(out)
     format = named_format or (source.format if source.format in ("csv", "json") else "parquet")
-    with publishing(out, overwrite, "_SUCCESS", [model, data]) as draft:
+    with publishing(out, overwrite, writing.MARKER, [model, data]) as draft:
         frame, names = _with_predictions(scorer, scorer.score(source, dialect), as_written=format in ("csv", "tsv"))
         writing.write(frame, names, format, draft, one_file=named_format is not None)
     click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")

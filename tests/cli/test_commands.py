@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from sklearn import metrics
 
-from distnn.cli import main
+from distnn.cli import main, writing
 from distnn.cli.model_folder import Note, load_note
 from distnn.interop import load_stage
 
@@ -190,6 +190,25 @@ def test_a_result_is_replaced_when_asked_and_only_by_a_whole_one(distnn, model):
     assert Path("scored.csv").read_text() == "old"
     distnn("predict", model, "new.csv", "--out", "scored.csv", "--overwrite")
     assert len(pd.read_csv("scored.csv")) == 2 and len(list(Path().iterdir())) == 3
+
+
+def test_a_folder_is_replaced_only_if_it_is_all_an_earlier_result(distnn, model):
+    TEST.head(2).to_csv("new.csv", index=False)
+    predict = "predict", model, "new.csv", "--overwrite", "--out"
+    Path("table").mkdir()
+    for name in "_SUCCESS", "part-0.csv":
+        Path("table", name).touch()
+    assert "other files" in distnn(*predict, "table", fails=True)
+    distnn(*predict, "scored")
+    distnn(*predict, "scored")
+    Path("scored/notes.txt").touch()
+    assert "other files" in distnn(*predict, "scored", fails=True)
+
+
+def test_written_cells_and_names_lose_nothing(spark, tmp_path):
+    frame = spark.newSession().sql("SELECT timestamp_ntz'2024-01-02 03:04:05.123456', '-1 234,5', '-Inf'")
+    writing.write(frame, ["at", "Yes", "yes"], "tsv", str(tmp_path / "a.tsv"), one_file=True)
+    assert (tmp_path / "a.tsv").read_text() == "at\tYes\tyes\n2024-01-02T03:04:05.123456\t-1 234,5\t-Inf\n"
 
 
 def test_the_notes_format(tmp_path):
