@@ -51,7 +51,8 @@ def find_classes(frame: DataFrame, label: str, task: str | None) -> list[Any] | 
         return None
     if fractions:
         raise ValueError(
-            f"The label {label!r} has {fractions[0]}, which is not whole. If it names a class, pass --categorical {label!r}."
+            f"The label {label!r} has {fractions[0]}, which is not whole. "
+            f"If it names a class, pass --categorical {label!r}."
         )
     if len(values) > MAX_CLASSES:
         raise ValueError(f"The label {label!r} has over {MAX_CLASSES:,} values, too many for classes. Is it an id?")

@@ -125,9 +125,11 @@ def _starts_table(row: Row, width: int, below: list[Row]) -> bool:
 
 
 def _is_header(row: Row, below: list[Row]) -> bool:
-    columns = list(zip(row, itertools.zip_longest(*below, fillvalue="")))
+    others = (each for each in below if each != row)  # Joined files repeat their header.
+    columns = zip(row, itertools.zip_longest(*others, fillvalue=""))
     if any(_holds(False, [name]) and _holds(True, column) for name, column in columns):
         return True
+    columns = zip(row, itertools.zip_longest(*below, fillvalue=""))
     return not any(_holds(True, [name]) for name in row) and 2 * sum(name in rest for name, rest in columns) < len(row)
 
 
