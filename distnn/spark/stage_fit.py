@@ -43,7 +43,7 @@ _SET_BY_PARAMS = {"batch_size", "replicas", "seed", "transform", "augment", "che
 
 def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage, History]:
     _check_settings(stage, df)
-    roles = table_roles(df, stage, classifies)
+    roles, output_cols = table_roles(df, stage, classifies), stage._output_cols()
     training, validation = split_validation(df, stage.getValidationIndicatorCol())
     with plain_errors():
         found = everything = stage_rows.survey(training, roles, "training")
@@ -84,7 +84,7 @@ def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage,
     rows, columns = stage_rows.encoded(training, roles, encoder, target)
     held_out = None if validation is None else stage_rows.encoded(validation, roles, encoder, target)[0]
     history = trainer.fit(rows, epochs, held_out, **columns, input_shape=stage.getInputShape())
-    settings = stage._output_cols(), roles.handle_invalid
+    settings = output_cols, roles.handle_invalid
     return FittedStage(network.eval(), list(roles.features), history.epochs, encoder, target, *settings), history
 
 

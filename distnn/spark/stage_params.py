@@ -168,7 +168,10 @@ class StageParams(Params):
         """The wanted results' columns. An empty name leaves one out."""
         results = ("rawPrediction", "probability", "prediction", "predictedLabel")
         names = {result: self._value(f"{result}Col") for result in results if self.hasParam(f"{result}Col")}
-        return {result: name for result, name in names.items() if name}
+        wanted = {result: name for result, name in names.items() if name}
+        if len(set(map(str.lower, wanted.values()))) < len(wanted):
+            raise ValueError(f"Each output column needs a name of its own, but they are {wanted}.")
+        return wanted
 
 
 class ClassifierParams(StageParams):

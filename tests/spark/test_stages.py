@@ -179,6 +179,7 @@ def test_every_param_is_an_argument_with_the_same_default_and_is_explained(kind)
         ({"labelCol": "words"}, "numbers, booleans or strings"),
         ({"weightCol": "colour"}, "weightCol takes numbers"),
         ({"validationIndicatorCol": "id"}, "takes booleans"),
+        ({"probabilityCol": "prediction"}, "needs a name of its own"),
         ({"patience": 1}, "patience needs validation rows"),
         ({"inputShape": (2,)}, "inputShape applies to a network of your own"),
         ({"model": nn.Linear(1, 2)}, "categoricalCols shapes the network that is built"),
