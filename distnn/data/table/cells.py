@@ -82,8 +82,12 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
     if is_blank(array):
         return np.full(len(array), np.nan)
     if is_text(array.type):
-        has_offset = pc.any(pc.match_substring_regex(array, r":\d\d(\.\d+)?(Z|[+-][\d:]+)$")).as_py()
-        array = _cast(name, array, pa.timestamp("us", "UTC" if has_offset else None), "dates or times")
+        has_offset = pc.match_substring_regex(array, r":\d\d(\.\d+)?(Z|[+-][\d:]+)\s*$")
+        zoned, local = (
+            seconds(name, _cast(name, pc.if_else(rows, array, None), pa.timestamp("us", tz), "dates or times"), zone)
+            for rows, tz in ((has_offset, "UTC"), (pc.invert(has_offset), None))
+        )
+        return np.where(np.isnan(zoned), local, zoned)
     if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         raise wrong_type(name, array, "dates or times")
     offset_s = 0.0
