@@ -32,7 +32,8 @@ class Scale:
             return cls([0.0], 0.0, 0.0, 0.0, False)
         distinct = np.union1d(sketch.values, [sketch.least, sketch.greatest])
         knots = np.unique(np.quantile(distinct, np.linspace(0, 1, ramps + 1), method="nearest"))
-        median = sketch.values[np.searchsorted(np.cumsum(sketch.counts), sketch.counts.sum() / 2)]
+        values, counts = sketch.histogram.rows()
+        median = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
         return cls(knots.tolist(), float(median), *moments(sketch), sketch.missing + nulls > 0)
 
     def positions(self, numbers: np.ndarray) -> np.ndarray:
@@ -45,16 +46,18 @@ class Scale:
 
     def ramp_means(self, sketch: NumberSketch) -> np.ndarray:
         """How far up each ramp between two knots the average row is."""
-        heights = (self.positions(sketch.values) - np.arange(len(self.knots) - 1)[:, None]).clip(0, 1)
-        return (heights * sketch.counts).sum(axis=1) / max(1, sketch.counts.sum())
+        values, counts = sketch.histogram.rows()
+        heights = (self.positions(values) - np.arange(len(self.knots) - 1)[:, None]).clip(0, 1)
+        return (heights * counts).sum(axis=1) / max(1, counts.sum())
 
     def _filled(self, numbers: np.ndarray) -> np.ndarray:
         return np.where(np.isnan(numbers), self.median, numbers)
 
 
 def moments(sketch: NumberSketch) -> tuple[float, float]:
-    """The mean and the standard deviation of the sampled rows."""
+    """The mean and the standard deviation of the rows."""
     if sketch.least == sketch.greatest:
         return float(sketch.least), 0.0
-    mean = np.average(sketch.values, weights=sketch.counts)
-    return float(mean), math.sqrt(np.average((sketch.values - mean) ** 2, weights=sketch.counts))
+    values, counts = sketch.histogram.rows()
+    mean = np.average(values, weights=counts)
+    return float(mean), math.sqrt(np.average((values - mean) ** 2, weights=counts))

@@ -19,11 +19,42 @@ NARROW = 256  # Up to this size, a vector's elements are treated as columns of n
 
 
 @dataclass(frozen=True, eq=False)
+class Histogram:
+    """Every row's count, by the leading bits of its float64: as many of them as `SAMPLE_SIZE` bins allow."""
+
+    bins: np.ndarray
+    counts: np.ndarray
+    dropped_bits: int
+
+    @classmethod
+    def of(cls, bits: np.ndarray, counts: np.ndarray, dropped_bits: int = 0) -> Histogram:
+        bins, places = np.unique(bits >> np.uint64(dropped_bits) << np.uint64(dropped_bits), return_inverse=True)
+        counts = np.bincount(places, counts).astype(np.int64)
+        if len(bins) <= SAMPLE_SIZE:
+            return cls(bins, counts, dropped_bits)
+        differences = np.sort(bins[1:] ^ bins[:-1])  # Neighbours join when the last bit that parts them is dropped.
+        return cls.of(bins, counts, int(differences[-SAMPLE_SIZE]).bit_length())
+
+    def merge(self, other: Histogram) -> Histogram:
+        bins, counts = np.concatenate([self.bins, other.bins]), np.concatenate([self.counts, other.counts])
+        return Histogram.of(bins, counts, max(self.dropped_bits, other.dropped_bits))
+
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The values, rounded towards zero and sorted, and how many rows have each."""
+        values = self.bins.view(np.float64)
+        order = np.argsort(values, kind="stable")
+        return values[order], self.counts[order]
+
+
+@dataclass(frozen=True, eq=False)
 class NumberSketch:
-    """The distinct values with the least hashes, sorted, and their exact counts: a fair sample, with no randomness."""
+    """`values` are the distinct ones with the least hashes, sorted: a fair sample of them, with no randomness.
+
+    It may miss a value that most rows have, such as 0, so averages over rows come from the `histogram`.
+    """
 
     values: np.ndarray
-    counts: np.ndarray
+    histogram: Histogram
     least: float
     greatest: float
     missing: int
@@ -31,14 +62,14 @@ class NumberSketch:
     @classmethod
     def of(cls, numbers: np.ndarray) -> NumberSketch:
         present = numbers[~np.isnan(numbers)]
-        sample = _sampled(*np.unique(present, return_counts=True))
-        return cls(*sample, present.min(initial=np.inf), present.max(initial=-np.inf), len(numbers) - len(present))
+        values, counts = np.unique(present, return_counts=True)
+        ends = values.min(initial=np.inf), values.max(initial=-np.inf)
+        return cls(_sampled(values), Histogram.of(values.view(np.uint64), counts), *ends, len(numbers) - len(present))
 
     def merge(self, other: NumberSketch) -> NumberSketch:
-        values, places = np.unique(np.concatenate([self.values, other.values]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([self.counts, other.counts])).astype(np.int64)
+        values, histogram = _sampled(np.union1d(self.values, other.values)), self.histogram.merge(other.histogram)
         ends = min(self.least, other.least), max(self.greatest, other.greatest)
-        return NumberSketch(*_sampled(values, counts), *ends, self.missing + other.missing)
+        return NumberSketch(values, histogram, *ends, self.missing + other.missing)
 
 
 @dataclass(frozen=True)
@@ -111,14 +142,13 @@ def _ranges(name: str, rows: Values) -> np.ndarray:
     return ranges
 
 
-def _sampled(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sampled(values: np.ndarray) -> np.ndarray:
     if len(values) <= SAMPLE_SIZE:
-        return values, counts
+        return values
     hashes = values.view(np.uint64) + np.uint64(0x9E3779B97F4A7C15)  # SplitMix64, which has no collisions.
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
-    kept = np.sort(np.argpartition(hashes, SAMPLE_SIZE)[:SAMPLE_SIZE])
-    return values[kept], counts[kept]
+    return values[np.sort(np.argpartition(hashes, SAMPLE_SIZE)[:SAMPLE_SIZE])]
 
 
 def _bounded(counts: Counter[str]) -> Counter[str] | None:
