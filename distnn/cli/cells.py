@@ -39,7 +39,10 @@ FORMS = {
     "ordinal": r"\d+(st|nd|rd|th)",
     "dressed": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?{_SIGN}\.?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
     # "12 years", "<5" and "kr 5" may be amounts, or the names of groups.
-    "worded": rf"""([<>~=≤≥'"]+ ?|\p{{L}}{{1,3}}(\p{{Sc}} ?|\.? ))?{_SIGN}{_DIGITS}([+"]|[\p{{L}}/²³]+)?""",
+    "worded": (
+        rf"""([<>~=≤≥'"]+ ?|\p{{L}}{{1,3}}(\p{{Sc}} ?|\.? )){_SIGN}{_DIGITS}"?"""
+        rf"|{_SIGN}{_DIGITS}(\+|[\p{{L}}/²³]+)"
+    ),
 }
 NUMBERS = ("whole", "point?", "comma?", "real", "point", "comma")
 DATES = ("iso", "date", "day-first", "month-first", "either-first")

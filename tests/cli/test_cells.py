@@ -92,8 +92,9 @@ def test_amounts_with_words_or_signs_are_not_silently_categories(caplog, text):
     assert read([text]) == [text] and "write bare numbers" in caplog.text
 
 
-def test_codes_are_categories_without_a_warning(caplog):
-    assert read(["A1", "B2", "10-19", "20-29"]) and not caplog.text
+@pytest.mark.parametrize("text", ["A1", "10-19", "<=50K", "1st-4th"])
+def test_codes_are_categories_without_a_warning(caplog, text):
+    assert read([text]) == [text] and not caplog.text
 
 
 def test_numbers_among_words_are_not_silent(caplog):
