@@ -13,3 +13,4 @@ class Dialect:
     decimal: str | None = None
     dates: str | None = None
     missing: tuple[str, ...] = ()
+    earlier_marks: tuple[str, ...] = ()  # The decimal marks of the file that the model was trained on.

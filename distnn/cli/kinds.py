@@ -51,7 +51,8 @@ def choose_readings(
         family = _family(forms, wanted[name], name, subject)
         if family == "number":
             # In JSON, or where commas part the fields, 1.234 is a fraction unless the file shows otherwise.
-            plain = "." if dialect.separator in (",", None) and "comma?" not in forms else None
+            in_doubt = "comma?" in forms or "," in dialect.earlier_marks
+            plain = "." if dialect.separator in (",", None) and not in_doubt else None
             kind = "number" if set(forms) & set(NUMBERS) - {"whole"} else "integer"
             return Reading(kind, _style(forms, _DECIMAL, dialect.decimal, usual_mark or plain, subject))
         if family == "date":

@@ -17,6 +17,7 @@ class Note(NamedTuple):
 
     columns: list[str]
     missing: list[str]
+    decimal_marks: list[str]
 
 
 def save_model(fitted: Any, note: Note, folder: str) -> None:
@@ -34,7 +35,7 @@ def load_note(folder: str) -> Note:
     """A stage that was saved from Python has none."""
     path = storage.join(folder, NOTE)
     if not storage.is_file(path):
-        return Note([], [])
+        return Note([], [], [])
     try:
         content = json.loads(storage.read_bytes(path))
         if content["version"] == VERSION:

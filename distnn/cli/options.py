@@ -95,7 +95,7 @@ def reads_data(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        dialect = Dialect(**{field.name: options.pop(field.name) for field in fields(Dialect)})
+        dialect = Dialect(**{field.name: options.pop(field.name) for field in fields(Dialect) if field.name in options})
         logger, notes = logging.getLogger("distnn"), _Notes()
         level = logger.level
         logger.setLevel(logging.INFO)

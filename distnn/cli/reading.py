@@ -138,7 +138,9 @@ def _is_not_data(columns: list[str], layout: Layout) -> Column:
     above = [re.sub(gaps, " ", text).strip(" ") for text in texts]
     if len(above) == 1 and not any(map(str.isalpha, above[0])):  # The header "0,1" may well be a row too.
         above = []
-    return F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " ")).isin("", *above)
+    words = F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " "))
+    has_surplus = F.coalesce(F.col(RAGGED).rlike(r"[\p{L}\p{N}]"), F.lit(False))
+    return words.isin(above) | ((words == "") & ~has_surplus)
 
 
 def rows_in_a_cell(table: Table) -> Column:

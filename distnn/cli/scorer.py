@@ -64,7 +64,7 @@ class Scorer:
             wanted[label] = "text" if stage.labels and isinstance(stage.labels[0], str) else "number"
         orders = [note.columns, [name for name in note.columns if name != stage.label_col]] if note.columns else []
         width = next((each.size for each in self._encodings.values() if isinstance(each, Vector)), None)
-        dialect = replace(dialect, missing=(*dialect.missing, *note.missing))
+        dialect = replace(dialect, missing=(*dialect.missing, *note.missing), earlier_marks=tuple(note.decimal_marks))
         table, typed = read_known(spark, source, dialect, wanted, orders, width)
         self._warn_of_new_categories(typed)
 

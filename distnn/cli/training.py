@@ -1,6 +1,8 @@
 """`distnn train`."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import click
@@ -32,6 +34,7 @@ class _Job(NamedTuple):
     classes: list[Any] | None
     params: dict[str, Any]
     columns: list[str]
+    decimal_marks: Sequence[str] = ()
 
 
 def train(data: str, out: str, overwrite: bool, dialect: Dialect, choices: Choices) -> None:
@@ -45,7 +48,7 @@ def train(data: str, out: str, overwrite: bool, dialect: Dialect, choices: Choic
         fitted = _fit(job, choices)
         for name, encoding in encodings_of(fitted.stage).items():
             labels.warn_of_lookalikes(name, getattr(encoding, "values", []))
-        save_model(fitted, Note(job.columns, list(dialect.missing)), draft)
+        save_model(fitted, Note(job.columns, list(dialect.missing), list(job.decimal_marks)), draft)
     click.echo(f"Saved the model to {storage.without_credentials(out)}")
 
 
@@ -113,10 +116,12 @@ def _table_job(
     validation = None
     if held_out:
         width = rows.schema["features"].metadata.get("numFeatures") if source.format == "libsvm" else None
-        _, other = read_known(spark, held_out, dialect, families, [list(table.columns)], width)
+        alike = replace(dialect, earlier_marks=tuple(typed.decimal_marks))
+        _, other = read_known(spark, held_out, alike, families, [list(table.columns)], width)
         validation = labels.labelled(named(other, list(families)), label, held_out.place)
         _check_weights(validation, weights, held_out.place)
-    return _Job(rows, validation, labels.find_classes(rows, label, choices.task), params, list(table.columns))
+    classes = labels.find_classes(rows, label, choices.task)
+    return _Job(rows, validation, classes, params, list(table.columns), typed.decimal_marks)
 
 
 def _check_weights(rows: DataFrame, weights: list[str], place: str) -> None:

@@ -37,6 +37,7 @@ class Typed(NamedTuple):
     frame: DataFrame
     columns: dict[str, str]
     empty: Sequence[str] = ()
+    decimal_marks: Sequence[str] = ()
 
 
 def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[str, str] | None = None) -> Typed:
@@ -60,7 +61,9 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
     convert = functools.partial(_convert, plan, table.dialect.missing)
     frame = frame.mapInArrow(convert, T.StructType([*frame.schema, *added]))
     columns |= {name: f"{column}t" for name, column in texts.items()}
-    return _without_missing(Typed(frame, columns, [name for name in texts if not forms[name]]), table.dialect.missing)
+    empty = [name for name in texts if not forms[name]]
+    marks = sorted({reading.style for reading in readings.values() if reading.style and reading.kind == "number"})
+    return _without_missing(Typed(frame, columns, empty, marks), table.dialect.missing)
 
 
 def _without_missing(typed: Typed, missing: Sequence[str]) -> Typed:

@@ -119,7 +119,7 @@ class BaseTrainer:
         if snapshot is None:
             replicas = self._choose_replicas(cores)
             snapshot = Snapshot(Position(), replicas, weights, {}, self._extras(replicas))
-            logger.info("Training %d replicas. Pass replicas=%d to repeat this run anywhere.", replicas, replicas)
+            logger.info("Training with replicas=%d. Set that to repeat this run anywhere.", replicas)
         return Start(blueprint, snapshot, epochs, checkpoints, saved_fingerprint)
 
     def _carry_on(self, last: _LastFit, weights: Array) -> Snapshot:

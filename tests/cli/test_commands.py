@@ -211,9 +211,18 @@ def test_written_cells_and_names_lose_nothing(spark, tmp_path):
     assert (tmp_path / "a.tsv").read_text() == "at\tYes\tyes\n2024-01-02T03:04:05.123456\t-1 234,5\t-Inf\n"
 
 
+def test_a_model_of_decimal_commas_does_not_take_a_thousand_for_a_fraction(distnn):
+    TRAIN[["net.pay", "income"]].to_csv("train.csv", index=False, decimal=",")
+    Path("new.csv").write_text("id,net.pay\n1,2.900\n")
+    distnn("train", "train.csv", "--label", "income", "--out", "model", *QUICK)
+    assert "--decimal" in distnn("predict", "model", "new.csv", fails=True)
+    distnn("predict", "model", "new.csv", "--decimal", ",", "--out", "scored.csv")
+    assert list(pd.read_csv("scored.csv").prediction) == ["high"]
+
+
 def test_the_notes_format(tmp_path):
     shutil.copy(Path(__file__).with_name("command-version-1.json"), tmp_path / "command.json")
-    assert load_note(str(tmp_path)) == Note(["age", "income"], ["-999"])
+    assert load_note(str(tmp_path)) == Note(["age", "income"], ["-999"], ["."])
     (tmp_path / "command.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match="Upgrade distnn"):
         load_note(str(tmp_path))

@@ -140,3 +140,8 @@ def test_a_folders_parts_are_one_table(read):
     assert read(CLEAN.upper(), "parts/c.csv").frame.count() == 6
     with pytest.raises(ValueError, match=r"'a\.csv' and 'd\.csv' are not"):
         read("city,age,income\nBern,3,low\n", "parts/d.csv")
+
+
+def test_a_row_with_nothing_but_a_surplus_field_is_not_taken_for_an_empty_one(read):
+    with pytest.raises(ValueError, match="more or fewer fields"):
+        with_types(read(CLEAN + ",,,lost\n", header=True, separator=","), dict.fromkeys(NAMES))

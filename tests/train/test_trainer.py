@@ -90,7 +90,7 @@ def test_default_replicas_are_the_cores_with_32_rows_each(monkeypatch, caplog, b
     monkeypatch.setattr(distnn.train.trainer, "machine_cores", lambda: cores)
     caplog.set_level(logging.INFO, "distnn")
     assert trained(rows(), 1, replicas=None, batch_size=batch_size).history.replicas == replicas
-    assert f"Pass replicas={replicas}" in caplog.text
+    assert f"Training with replicas={replicas}" in caplog.text
 
 
 @pytest.mark.parametrize(("count", "batch_size", "replicas"), [(33, 1, 3), (33, 7, 3), (33, 64, 3), (4, 16, 8)])
