@@ -1,9 +1,10 @@
 """BigDL's Util: the functions by which a model travels as a skeleton and one set of shared weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distnn.interop.pickles import deserialize
 from distnn.kernels.selection import kth_largest, swap
+from distnn.lazy import lazy_names
 from distnn.nn.flat import (
     clear_tensor,
     clone_parameters,
@@ -31,10 +32,5 @@ __all__ = [
     "swap",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name != "set_extra_parameters_from_model_rdd":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from distnn.spark import extra_parameters  # On first use, as it imports pyspark.
-
-    return extra_parameters.set_extra_parameters_from_model_rdd
+# It imports pyspark, which the others do without.
+__getattr__ = lazy_names(__name__, set_extra_parameters_from_model_rdd="distnn.spark.extra_parameters")

@@ -3,11 +3,20 @@ import os
 import pytest
 import torch
 
+import distnn
+
 pytest_plugins = ["tests.sessions"]
 
 # An S3 client must never look for credentials anywhere but in the test that starts it.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's initial weights do not depend on which tests ran before it."""
+    distnn.manual_seed(0)
+    torch.manual_seed(0)
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,8 @@ Lines may be added, and may gain an argument with a default. Any other change to
 import importlib
 import inspect
 import re
+import subprocess
+import sys
 from itertools import filterfalse
 from pathlib import Path
 
@@ -60,6 +62,11 @@ def lines():
 
 def test_the_public_names_and_signatures_are_as_pinned():
     assert list(lines()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_a_worker_loads_nothing_that_only_the_driver_needs():
+    program = "import sys, distnn.spark.task; assert not {'tqdm', 'pandas', 'pyspark.ml'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 if __name__ == "__main__":

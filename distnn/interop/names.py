@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distnn import autodiff
+from distnn import autodiff, models  # noqa: F401 (a file may name any stock class)
 from distnn.nn import functional
 from distnn.nn.module import Module
 

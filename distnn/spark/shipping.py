@@ -27,6 +27,7 @@ def ship_distnn(spark: Any, check: bool = True) -> None:
     """Send this package to the executors, once for each application, unless they run on this very installation.
 
     With `check`, one small job then imports it there, so that a missing dependency is named before any work starts.
+    That also has the workers load it side by side, where a fit's jobs would have them do so in turn.
     """
     if is_connect(spark):
         if spark not in _shipped:
@@ -34,12 +35,10 @@ def ship_distnn(spark: Any, check: bool = True) -> None:
             _shipped.add(spark)
         return
     context = spark.sparkContext
-    if context in _checked or _shares_installation(context):
-        return
-    if context not in _shipped:
+    if context not in _shipped and not _shares_installation(context):
         context.addPyFile(_archive())
         _shipped.add(context)
-    if check:
+    if check and context not in _checked:
         _check_executors(context)
         _checked.add(context)
 
@@ -69,7 +68,7 @@ def _check_executors(context: Any) -> None:
 
         place = f"{sys.executable} on the executor at {socket.gethostname()}"
         try:
-            importlib.import_module("distnn.spark.ingest")
+            importlib.import_module("distnn.spark.task")
             found = importlib.import_module("distnn.version").__version__
         except ImportError as error:
             return f"{place} cannot import distnn ({error})."

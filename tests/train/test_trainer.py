@@ -233,7 +233,7 @@ def test_empty_and_misshapen_data_fail_before_any_step():
         ({"optimizer": optim.SGD}, "not the class SGD"),
         ({"optimizer": optim.SGD(groups={"head": {"lr": 1}})}, "matches no parameter"),
         ({"optimizer": optim.SGD(lr=optim.ReduceLROnPlateau(0.1, monitor="val_auc"))}, "monitors 'val_auc'"),
-        ({"model": lambda x: x}, "model must be a distnn.nn.Module, not a function"),
+        ({"model": lambda x: x}, "model must be a distnn.nn.Module .* not a function"),
         ({"model": nn.Linear(6, 3).freeze()}, "nothing to train"),
         ({"metrics": ["acuracy"]}, "Unknown metric"),
         ({"augment": [data.RandomHorizontalFlip]}, "augment takes functions"),
