@@ -19,8 +19,8 @@ from distnn.spark.launch_jobs import LaunchJobs, Setup
 from distnn.spark.messages import unpack_by_replica, unpack_error, unpack_report
 from distnn.spark.status import Status
 from distnn.spark.stragglers import Stragglers
-from distnn.train.progress import REFRESH_S
 from distnn.train.run import Run
+from distnn.train.timing import REFRESH_S
 
 logger = logging.getLogger("distnn")
 

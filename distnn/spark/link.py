@@ -16,8 +16,8 @@ from distnn.spark.messages import Arrays, Message, pack_by_replica, pack_report
 from distnn.train.evaluation import Scores
 from distnn.train.history import Record
 from distnn.train.loop import Report
-from distnn.train.progress import REFRESH_S
 from distnn.train.snapshot import Position
+from distnn.train.timing import REFRESH_S
 
 S = TypeVar("S", bound=Sum)
 

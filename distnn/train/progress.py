@@ -14,7 +14,6 @@ from distnn.train.snapshot import Position
 
 logger = logging.getLogger("distnn")
 
-REFRESH_S = 0.25
 LINE_GAP_S = 30.0  # Within an epoch.
 
 

@@ -9,6 +9,7 @@ from distnn.exchange import Total
 
 PHASES = ("data_s", "compute_s", "exchange_s", "waiting_s")
 
+REFRESH_S = 0.25  # How often a fit says how far it has come.
 MIN_SNAPSHOT_GAP_S = 1.0
 SNAPSHOT_SHARE = 0.02
 

@@ -26,10 +26,10 @@ from distnn.train.evaluation import Scores, combine, score_shards
 from distnn.train.history import History, Record
 from distnn.train.loop import Report, StepLoop, sum_spec
 from distnn.train.preflight import try_rows
-from distnn.train.progress import REFRESH_S
 from distnn.train.replica import Blueprint
 from distnn.train.run import Run
 from distnn.train.snapshot import Position
+from distnn.train.timing import REFRESH_S
 
 _PREDICT_ROWS = 256
 
