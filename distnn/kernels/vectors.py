@@ -15,7 +15,8 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from distnn.kernels.jit import intrinsic
 
-_features = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+_chosen = config.CPU_FEATURES  # type: ignore[attr-defined]
+_features = (get_host_cpu_features() if _chosen is None else _chosen).split(",")
 LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4
 REGISTERS = 32 if "+avx512f" in _features or "+neon" in _features else 16
 
