@@ -65,5 +65,5 @@ def test_an_install_from_git_trains_under_spark_submit(run, tmp_path):
     result = run(
         "spark-submit", "--master", "local[3]", "--conf", "spark.ui.enabled=false", script, *TRAIN, "--batch-size", "96"
     )
-    assert "Training 3 replicas" in result.stdout + result.stderr
+    assert "Training with replicas=3" in result.stdout + result.stderr
     assert len(load_stage(tmp_path / "model").history) == 3
