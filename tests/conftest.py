@@ -9,6 +9,7 @@ pytest_plugins = ["tests.sessions"]
 
 # An S3 client must never look for credentials anywhere but in the test that starts it.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 torch.set_num_threads(1)
 
 

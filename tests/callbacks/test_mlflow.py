@@ -10,7 +10,6 @@ from tests.train.helpers import Epochs, complain, interrupt, rows, trained
 def mlflow(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlflow")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.chdir(folder)
         import mlflow
 

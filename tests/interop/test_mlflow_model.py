@@ -39,7 +39,6 @@ assert sys.modules["distnn"].__file__.startswith(sys.argv[1])
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlflow")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setattr(sys, "path", list(sys.path))  # Loading a model adds its code.
         patch.chdir(folder)
         mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
