@@ -1,5 +1,6 @@
 """The forms that a cell's text can have, and the values that they stand for. It works on Arrow, without Spark."""
 
+import contextlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -108,7 +109,8 @@ def _instants(cells: pa.Array, day_first: bool) -> pa.Array:
     """A time that names no zone is in UTC."""
     if pc.all(_has_form(cells, "iso")).as_py() is not False:
         full = pc.replace_substring_regex(pc.utf8_upper(cells), "^(.{10})$", r"\1T00:00")
-        return pc.replace_substring_regex(full, r"^(.{11}[\d:.]+)$", r"\1Z").cast(TYPES["timestamp"])
+        with contextlib.suppress(pa.ArrowInvalid):  # The slow way names the cell as it was written.
+            return pc.replace_substring_regex(full, r"^(.{11}[\d:.]+)$", r"\1Z").cast(TYPES["timestamp"])
     encoded = cells.dictionary_encode()
     instants = [_instant(text, day_first) for text in encoded.dictionary.to_pylist()]
     return pa.array(instants, TYPES["timestamp"]).take(encoded.indices)

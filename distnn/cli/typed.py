@@ -40,6 +40,19 @@ class Typed(NamedTuple):
     decimal_marks: Sequence[str] = ()
 
 
+class _Conversion(NamedTuple):
+    column: str
+    reading: Reading
+    subject: str
+    missing: Sequence[str]
+
+    def apply(self, batch: pa.RecordBatch) -> pa.Array:
+        try:
+            return cells.convert(cells.clean(batch.column(self.column), self.missing), self.reading)
+        except ValueError as error:
+            raise ValueError(f"{self.subject} cannot be read: {error}. Correct it, or pass it to --na.") from None
+
+
 def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[str, str] | None = None) -> Typed:
     """The arguments are as in `choose_readings`. Parquet's types are believed, unless the model needs others."""
     frame, columns = table.frame, {name: table.columns[name] for name in wanted}
@@ -56,10 +69,21 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
     forms = _survey(table, texts)
     readings = choose_readings(forms, wanted, table.dialect, table.source.place, problems)
 
-    added = [T.StructField(f"{texts[name]}t", _SPARK_TYPES[reading.kind]) for name, reading in readings.items()]
-    plan = [(texts[name], reading, f"Column {name!r} of {table.source.place}") for name, reading in readings.items()]
-    convert = functools.partial(_convert, plan, table.dialect.missing)
-    frame = frame.mapInArrow(convert, T.StructType([*frame.schema, *added]))
+    def conversions() -> dict[str, _Conversion]:
+        place, missing = table.source.place, table.dialect.missing
+        return {
+            name: _Conversion(texts[name], readings[name], f"Column {name!r} of {place}", missing) for name in texts
+        }
+
+    if problems is not None:  # 30 February has the form of a date, so only converting it finds the fault.
+        failures = frame.select(*texts.values()).mapInArrow(
+            functools.partial(_failures, conversions()), "name string, problem string"
+        )
+        problems |= dict(failures.groupBy("name").agg(F.min("problem")).collect())
+        readings |= dict.fromkeys(problems, Reading("text"))
+
+    added = [T.StructField(f"{texts[name]}t", _SPARK_TYPES[readings[name].kind]) for name in texts]
+    frame = frame.mapInArrow(functools.partial(_convert, conversions()), T.StructType([*frame.schema, *added]))
     columns |= {name: f"{column}t" for name, column in texts.items()}
     empty = [name for name in texts if not forms[name]]
     marks = sorted({reading.style for reading in readings.values() if reading.style and reading.kind == "number"})
@@ -131,12 +155,16 @@ def _tally(missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
             yield pa.RecordBatch.from_pylist(rows)
 
 
-def _convert(plan: list[tuple[str, Reading, str]], missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
+def _convert(conversions: Mapping[str, _Conversion], batches: Any) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        arrays = []
-        for column, reading, subject in plan:
+        added = {f"{conversion.column}t": conversion.apply(batch) for conversion in conversions.values()}
+        yield pa.record_batch([*batch.columns, *added.values()], names=[*batch.schema.names, *added])
+
+
+def _failures(conversions: Mapping[str, _Conversion], batches: Any) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for name, conversion in conversions.items():
             try:
-                arrays.append(cells.convert(cells.clean(batch.column(column), missing), reading))
+                conversion.apply(batch)
             except ValueError as error:
-                raise ValueError(f"{subject} cannot be read: {error}. Correct it, or pass it to --na.") from None
-        yield pa.record_batch([*batch.columns, *arrays], names=[*batch.schema.names, *(f"{c}t" for c, _, _ in plan)])
+                yield pa.RecordBatch.from_pylist([{"name": name, "problem": str(error)}])

@@ -77,7 +77,7 @@ def test_values(texts, options, values):
         (["+5%", ".5%", "\u22125%"], {}, "3 of its 3 values"),
         (["2024-01-02", "soon"], {}, "looks like dates, but it has 'soon'"),
         (["31/02/2024"], {}, "'31/02/2024' is not a date"),
-        (["2024-02-31"], {}, "2024-02-31"),
+        (["2024-02-31"], {}, "'2024-02-31' is not a date"),
         (["45000"], {"wanted": "date"}, "must hold dates for this model, but it has '45000'"),
         (["Z\ufffdrich"], {}, "--encoding"),
     ],

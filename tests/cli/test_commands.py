@@ -128,6 +128,13 @@ def test_inspect(distnn, model):
     ]
 
 
+def test_inspect_names_an_impossible_date_and_shows_the_other_columns(distnn):
+    Path("a.csv").write_text("due,paid,pay\n2024-02-28,30.04.2024,1\n2024-02-30,31.04.2024,2\n")
+    _, due, paid, pay = distnn("inspect", "a.csv").splitlines()
+    assert "'2024-02-30' is not a date" in due and "'31.04.2024' is not a date" in paid
+    assert pay == "  pay   bigint, such as '1'"
+
+
 @pytest.mark.slow
 def test_a_regression_from_parquet_and_json_lines(distnn):
     TRAIN.to_parquet("train.parquet", coerce_timestamps="us")

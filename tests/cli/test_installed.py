@@ -51,8 +51,8 @@ def test_a_wheel_trains_and_a_tasks_error_is_one_line(run, tmp_path):
     assert run("distnn", *TRAIN).stdout == "Saved the model to model\n"
     assert load_stage(tmp_path / "model").labels == ["big", "small"]
 
-    (tmp_path / "a.csv").write_text("day\n31/02/2024\n")
-    lines = run("distnn", "inspect", "a.csv", status=1).stderr.splitlines()
+    (tmp_path / "a.csv").write_text("day,size\n31/02/2024,big\n01/02/2024,small\n")
+    lines = run("distnn", "train", "a.csv", "--label", "size", "--out", "other", status=1).stderr.splitlines()
     [error] = (line for line in lines if not line.startswith(("WARNING: Using incubator", "Picked up")))  # Java's own.
     assert error.startswith("Error: Column 'day' of 'a.csv' cannot be read")
 
