@@ -49,7 +49,7 @@ class Listener:
         self.address = Address(host.strip("[]"), self._sockets[0].getsockname()[1], local_name)
         self.refused = 0
         self._handshakes: dict[Channel, float] = {}  # Oldest first, with the time when each began.
-        self._admitted: queue.SimpleQueue[Channel | None] = queue.SimpleQueue()
+        self._admitted: queue.Queue[Channel | None] = queue.Queue()
         self._changed = threading.Condition()
         self._closed = False
         self._alarm, self._alarm_button = socket.socketpair()

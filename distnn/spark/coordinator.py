@@ -27,7 +27,7 @@ class Gathering:
 
     def __init__(self, invitation: Invitation) -> None:
         self.invitation = invitation
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.events: queue.Queue[Event] = queue.Queue()
         self.tasks: dict[int, Channel] = {}
         self._sums: dict[int, Channel] = {}
         self.spares: set[Channel] = set()

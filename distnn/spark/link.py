@@ -51,7 +51,7 @@ class DriverLink:
         self.own_host = channel.own_host
         self._channel = channel
         self._beat_s = min(REFRESH_S if task == 0 else _BEAT_S, channel.timeout_s / 4)  # Task 0 feeds the progress bar.
-        self._replies: queue.SimpleQueue[Frame | None] = queue.SimpleQueue()
+        self._replies: queue.Queue[Frame | None] = queue.Queue()
         self._ticks = 0
         self._position: Position | None = None
         self._sum: Sum | None = None

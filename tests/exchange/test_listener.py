@@ -181,3 +181,11 @@ def test_closing_wakes_accept_and_leaves_nothing_open():
             listener.close()
             assert isinstance(waiting.exception(30), ChannelError) and read_until_closed(silent) == b""
     assert set(os.listdir("/dev/fd")) <= before
+
+
+@pytest.mark.timeout(60)
+def test_a_wait_that_runs_out_as_it_begins_still_ends():
+    credentials = Credentials.create()
+    for wait_s in np.linspace(0, 2e-6, 2000):
+        with Listener(credentials, HOST) as listener:
+            assert listener.accept(wait_s) is None
