@@ -181,7 +181,9 @@ def test_the_batch_size_stays_free(check, name):
 def test_squeeze_keeps_a_batch_of_one_as_predict_does(check):
     model = Function(lambda x, layer: layer(x).squeeze().sigmoid(), nn.Linear(4, 1))
     [found] = check(model, normal(3, 4)).run(None, {"input": normal(1, 4)})
-    np.testing.assert_allclose(found, model.predict(normal(1, 4)), atol=1e-6, strict=True)
+    expected = model.predict(normal(1, 4))
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 PICKS = np.array([[2, 0], [-1, 1]])

@@ -29,7 +29,8 @@ def assert_matches_pytorch(layer, x, **options):
     output = torch.nn.functional.conv2d(*tensors, **options)
     output.backward(torch.from_numpy(values(*output.shape, seed=1)))
     for ours, theirs in zip(run(layer, x), [output.detach(), *(tensor.grad for tensor in tensors)], strict=True):
-        np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-4, atol=1e-4, strict=True)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.numpy().dtype)
+        np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-4, atol=1e-4)
 
 
 def scratches(model):
