@@ -6,13 +6,13 @@ import hmac
 import secrets
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
 from distnn.exchange.errors import ChannelError
+from distnn.exchange.memory import CAN_SHARE
 
 HANDSHAKE_S = 20.0
 GREETING = b"distnn/1"  # The digit is the version of everything that this package sends.
@@ -104,7 +104,7 @@ def _check(channel: Channel, proof: bytearray, expected: bytes) -> None:
 
 
 def _connect_locally(address: Address, timeout_s: float) -> socket.socket | None:
-    if not address.local_name or sys.platform != "linux":
+    if not address.local_name or not CAN_SHARE:
         return None
     sock = socket.socket(socket.AF_UNIX)
     sock.settimeout(timeout_s)

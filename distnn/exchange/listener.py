@@ -7,7 +7,6 @@ import queue
 import secrets
 import selectors
 import socket
-import sys
 import threading
 import time
 
@@ -15,6 +14,7 @@ from distnn.exchange.channel import Channel
 from distnn.exchange.credentials import Credentials
 from distnn.exchange.errors import ChannelError
 from distnn.exchange.handshake import HANDSHAKE_S, Address, admit, resolve
+from distnn.exchange.memory import CAN_SHARE
 
 logger = logging.getLogger("distnn")
 
@@ -43,7 +43,7 @@ class Listener:
         self._tls = credentials.tls_context(server=True) if credentials.tls else None
         self._timeout_s = timeout_s
         self._sockets = [_listen((bind_host or host).strip("[]"), port)]
-        local_name = f"distnn-{secrets.token_hex(16)}" if local and sys.platform == "linux" else ""
+        local_name = f"distnn-{secrets.token_hex(16)}" if local and CAN_SHARE else ""
         if local_name:
             self._sockets.append(socket.create_server("\0" + local_name, family=socket.AF_UNIX, backlog=_BACKLOG))
         self.address = Address(host.strip("[]"), self._sockets[0].getsockname()[1], local_name)

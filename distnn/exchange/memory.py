@@ -6,12 +6,19 @@ frees it with its last process, however that ends.
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
+import platform
 
 import numpy as np
 
 from distnn.exchange.channel import Channel
+
+# The system call, by its number: conda's Python has no os.memfd_create, and Amazon Linux 2's C library has none either.
+_MEMFD_CREATE = {("Linux", "x86_64"): 319, ("Linux", "aarch64"): 279}.get((platform.system(), platform.machine()), 0)
+_CLOSE_ON_EXEC = 1
+CAN_SHARE = bool(_MEMFD_CREATE)
 
 
 class SharedRows:
@@ -20,7 +27,7 @@ class SharedRows:
     def __init__(self, rows: int, size: int, dtype: type, shared: bool) -> None:
         self._file = None
         if shared:
-            self._file = open(os.memfd_create("distnn"), "r+b", buffering=0)  # noqa: SIM115
+            self._file = open(_create_file(), "r+b", buffering=0)  # noqa: SIM115
             self._file.truncate(max(rows * size * np.dtype(dtype).itemsize, 1))
         self.array = _map(self._file.fileno(), rows, size, dtype) if self._file else np.empty((rows, size), dtype)
 
@@ -44,6 +51,13 @@ def borrow(channel: Channel, rows: int, size: int, dtype: type) -> np.ndarray:
         return _map(fd, rows, size, dtype)
     finally:
         os.close(fd)
+
+
+def _create_file() -> int:
+    fd = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(_MEMFD_CREATE), b"distnn", _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"Cannot make shared memory: {os.strerror(ctypes.get_errno())}")
+    return fd
 
 
 def _map(fd: int, rows: int, size: int, dtype: type) -> np.ndarray:
