@@ -1,22 +1,20 @@
 import os
 import resource
-import socket
 
 import numpy as np
 import pytest
 
-from distnn.exchange.channel import Channel
 from distnn.exchange.memory import CAN_SHARE, SharedRows, borrow
+from tests.exchange.helpers import channel_pair
 
 pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used on this system")
 
 
 def test_rows_are_shared_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    near, far = socket.socketpair()
-    with near, far, SharedRows(2, 3, np.float32, shared=True) as rows:
-        rows.lend(Channel(near, "far", 5))
-        borrowed = borrow(Channel(far, "near", 5), 2, 3, np.float32)
+    with channel_pair("memory") as (near, far), SharedRows(2, 3, np.float32, shared=True) as rows:
+        rows.lend(near)
+        borrowed = borrow(far, 2, 3, np.float32)
     rows.array[1] = 7
     assert borrowed.tolist() == [[0, 0, 0], [7, 7, 7]]
 

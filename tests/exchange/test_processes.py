@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from distnn.exchange import ChannelError, Credentials, Listener, PeerSum, SumSpec
+from distnn.exchange.memory import CAN_SHARE
 from tests.exchange.helpers import HOST, draw, hand_in, tree_sum
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory is used on Linux only")
+pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used on this system")
 
 PEER = """
 import pickle, sys

@@ -1,5 +1,4 @@
 import gc
-import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from distnn.exchange import ChannelError, ChannelTimeout, Credentials, LocalSum, PeerSum, SumSpec
+from distnn.exchange.memory import CAN_SHARE
 from distnn.exchange.tree import CHUNK, subtrees
 from tests.exchange.helpers import HOST, LINKS, OPEN_SUMS, draw, driver_sums, hand_in, in_threads, tree_sum
 
@@ -191,7 +191,7 @@ def test_an_unknown_compression_is_refused():
         SumSpec(1, 1, 1, "fp16")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used on this system")
 @each_exchange
 def test_shared_memory_goes_with_the_sum_and_waits_for_no_garbage_collection(exchange):
     def run():
