@@ -9,6 +9,7 @@ from distnn.autodiff.arithmetic import Operand, matmul
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.indexing import gather
 from distnn.autodiff.pooling import global_avg_pool
+from distnn.autodiff.shaping import stack
 from distnn.autodiff.tracing import traced
 from distnn.kernels.memory import Array
 
@@ -18,8 +19,7 @@ OutputSize: TypeAlias = int | Sequence[int | None]
 @traced
 def adaptive_avg_pool1d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
-    (count,) = _counts(x, output_size, 1)
-    return matmul(x, window_averages(x.shape[-1], count).T)
+    return _means(x, -1, *_counts(x, output_size, 1))
 
 
 @traced
@@ -28,7 +28,7 @@ def adaptive_avg_pool2d(x: Operand, /, output_size: OutputSize) -> Differentiabl
     rows, columns = _counts(x, output_size, 2)
     if rows == columns == 1:
         return global_avg_pool(x)
-    return matmul(window_averages(x.shape[-2], rows), matmul(x, window_averages(x.shape[-1], columns).T))
+    return _means(_means(x, -1, columns), -2, rows)
 
 
 @traced
@@ -67,9 +67,17 @@ def _windows(size: int, count: int) -> tuple[Array, Array]:
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
-def window_averages(size: int, count: int) -> Array:
-    starts, stops = _windows(size, count)
-    return ((starts <= np.arange(size)) & (np.arange(size) < stops)) / (stops - starts)
+def _means(x: DifferentiableField, axis: int, count: int) -> DifferentiableField:
+    """Along the last axis, or the one before it."""
+    starts, stops = _windows(x.shape[axis], count)
+    if np.isfinite(x.forward).all():  # The product is faster, but its zeros would carry a NaN to every window.
+        places = np.arange(x.shape[axis])
+        shares = ((starts <= places) & (places < stops)) / (stops - starts)
+        return matmul(x, shares.T) if axis == -1 else matmul(shares, x)
+    last = x.transpose(axis, -1)
+    return stack([last[..., start:stop].mean(-1) for start, stop in zip(starts.flat, stops.flat)], -1).transpose(
+        axis, -1
+    )
 
 
 def window_members(size: int, count: int) -> Array:

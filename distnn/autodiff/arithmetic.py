@@ -46,8 +46,6 @@ def divide(left: Operand, right: Operand, /) -> DifferentiableField:
 @traced
 def where(condition: Operand, left: Operand, right: Operand, /) -> DifferentiableField:
     """`left` where `condition` holds, and `right` elsewhere."""
-    if isinstance(condition, bool):
-        raise TypeError("where needs an array of conditions, but got one bool. To compare two fields, use a.eq(b).")
     mask, (a, b) = np.asarray(condition), values_of(left, right)
     _broadcast_shape(mask, a, b)
     return _combined(np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d))

@@ -46,6 +46,8 @@ def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) 
     table = as_field(weight)
     if table.ndim != 2:
         raise ShapeError(f"An embedding table has the shape (ids, features), but got {table.shape}.")
+    if padding_idx is not None and not -len(table) <= padding_idx < len(table):
+        raise ValueError(f"padding_idx={padding_idx} is not a row of a table with {len(table)} rows.")
     rows = checked_ids(np.asarray(ids), table.shape[0])
     padding = None if padding_idx is None else padding_idx % len(table)
 

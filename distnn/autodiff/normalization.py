@@ -29,6 +29,7 @@ def layer_norm(
     x, shape = as_field(x), tuple(normalized_shape)
     if x.shape[-len(shape) :] != shape:
         raise ShapeError(f"Expected an input whose shape ends in {shape}, but got {x.shape}.")
+    _check_affine(shape, weight, bias)
     inputs = {"input": x, "weight": optional_field(weight), "bias": optional_field(bias)}
     fields = [field for field in inputs.values() if field is not None]
 
@@ -38,8 +39,7 @@ def layer_norm(
         return y if bias is None else y + bias
 
     size = math.prod(shape)
-    is_plain = all(field.dtype == FLOAT for field in fields) and all(field.shape == shape for field in fields[1:])
-    if not (is_plain and x.forward.size and size <= MAX_FEATURES):
+    if not (all(field.dtype == FLOAT for field in fields) and x.forward.size and size <= MAX_FEATURES):
         return composed(x, weight, bias)
     gains = np.ones(size, FLOAT) if weight is None else as_field(weight).forward.ravel()
     shifts = np.zeros(size, FLOAT) if bias is None else as_field(bias).forward.ravel()
@@ -59,10 +59,17 @@ def group_norm(
     x = as_field(x)
     if x.ndim < 2 or x.shape[1] % num_groups:
         raise ShapeError(f"Expected an input (N, C, ...) with C a multiple of {num_groups}, but got {x.shape}.")
+    _check_affine(x.shape[1:2], weight, bias)
     per_channel = (x.shape[1],) + (1,) * (x.ndim - 2)
     y = reshape(_standardize(unflatten(x, 1, (num_groups, x.shape[1] // num_groups)), 2, eps), x.shape)
     y = y if weight is None else y * reshape(weight, per_channel)
     return y if bias is None else y + reshape(bias, per_channel)
+
+
+def _check_affine(shape: tuple[int, ...], weight: Operand | None, bias: Operand | None) -> None:
+    for name, values in ("weight", weight), ("bias", bias):
+        if values is not None and as_field(values).shape != shape:
+            raise ShapeError(f"Expected a {name} of shape {shape}, but got {as_field(values).shape}.")
 
 
 def _standardize(x: DifferentiableField, first_axis: int, eps: float) -> DifferentiableField:

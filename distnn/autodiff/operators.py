@@ -32,6 +32,10 @@ def _plain(value: Any) -> Any:
     return value.forward if isinstance(value, distnn.autodiff.DifferentiableField) else value
 
 
+def _holds_numbers(value: object) -> bool:
+    return isinstance(value, Operators | int | float | np.generic | np.ndarray | list | tuple)
+
+
 class Operators:
     # Makes `ndarray + field` call the field's operator.
     __array_ufunc__ = None
@@ -60,12 +64,11 @@ class Operators:
     __and__, __or__, __invert__ = _test(np.bitwise_and), _test(np.bitwise_or), _test(np.invert)
     eq, ne = _test(np.equal), _test(np.not_equal)
 
-    # `ids == 0` compares elements. Between two fields `==` is identity, so that they can be found in lists: use `eq`.
     def __eq__(self, other: object) -> Any:
-        return self.eq(other) if isinstance(other, (int, float, np.number, np.ndarray)) else NotImplemented
+        return self.eq(other) if _holds_numbers(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return self.ne(other) if isinstance(other, (int, float, np.number, np.ndarray)) else NotImplemented
+        return self.ne(other) if _holds_numbers(other) else NotImplemented
 
     __hash__ = object.__hash__
 

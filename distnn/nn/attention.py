@@ -7,7 +7,7 @@ import numpy as np
 from distnn.autodiff.arithmetic import Operand, where
 from distnn.autodiff.attention import attention_weights, weighted_values
 from distnn.autodiff.dense import linear
-from distnn.autodiff.field import DifferentiableField, Parameter, ShapeError, as_field, parameter
+from distnn.autodiff.field import DifferentiableField, Parameter, ShapeError, as_field, parameter, recording
 from distnn.autodiff.sliding import whole_number
 from distnn.nn.dropout import checked_probability, dropout
 from distnn.nn.linear import Linear
@@ -135,7 +135,16 @@ def _additive(mask: Operand, name: str, true_attends: bool = False) -> Different
         return where(field, 0.0, -math.inf) if true_attends else where(field, -math.inf, 0.0)
     if field.dtype.kind != "f":
         raise TypeError(f"{name} must hold booleans or floats, not {field.dtype}. Compare it, as in ids == 0.")
+    if recording.enabled and not field.needs_gradient and _is_zeros_and_ones(field.forward):
+        raise ValueError(
+            f"{name} holds the floats 0 and 1, which would be added to the scores and hide nothing. "
+            "A boolean column reaches the model as floats, so compare it, as in mask == 1."
+        )
     return field
+
+
+def _is_zeros_and_ones(mask: np.ndarray) -> bool:
+    return mask.max(initial=0) == 1 and bool(((mask == 0) | (mask == 1)).all())
 
 
 def _xavier(rows: int, columns: int) -> Parameter:

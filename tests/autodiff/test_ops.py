@@ -229,6 +229,25 @@ def test_integers_stay_exact():
     assert (ids / 2).forward.dtype == (ids * 0.5).forward.dtype == np.float32
 
 
+def test_two_fields_are_compared_by_their_elements():
+    x = parameter([1.0, 2.0])
+    assert ((x == x * 1) * x).forward.tolist() == [1, 2]
+    assert (x != x * x).forward.tolist() == (x == [0, 2]).forward.tolist() == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("name", ["adaptive_avg_pool1d", "adaptive_avg_pool2d"])
+def test_a_value_that_is_not_finite_stays_in_its_own_windows(name):
+    values = np.random.default_rng(0).standard_normal((2, 7, 8), np.float32)
+    values[0, 0, 1], values[1, 6, 7] = np.nan, np.inf
+    x, tensor = parameter(values), torch.tensor(values, requires_grad=True)
+    output, expected = getattr(functional, name)(x, 3), getattr(torch.nn.functional, name)(tensor, 3)
+    output.sum().activate_sgd()
+    expected.sum().backward()
+    np.testing.assert_allclose(output.forward, expected.detach(), atol=1e-6)
+    np.testing.assert_allclose(x.backward, tensor.grad, atol=1e-6)
+
+
 X = constant(np.ones((2, 3)))
 
 
@@ -245,7 +264,12 @@ X = constant(np.ones((2, 3)))
         (lambda: autodiff.cat(X, X), ValueError, "a list"),
         (lambda: X + "1", TypeError, "holds numbers"),
         (lambda: X**X, TypeError, "must be a number"),
-        (lambda: autodiff.where(X == X + 0, X, 0), TypeError, r"a\.eq\(b\)"),
+        (lambda: functional.layer_norm(X, (3,), np.ones(1)), ShapeError, r"weight of shape \(3,\), but got \(1,\)"),
+        (lambda: functional.layer_norm(X, (3,), None, X), ShapeError, r"bias of shape \(3,\), but got \(2, 3\)"),
+        (lambda: functional.group_norm(X, 1, np.ones((3, 1))), ShapeError, r"weight of shape \(3,\)"),
+        (lambda: functional.group_norm(X, 1, None, np.ones((1, 3))), ShapeError, r"bias of shape \(3,\)"),
+        (lambda: functional.embedding([0], X, padding_idx=2), ValueError, "padding_idx=2 is not a row"),
+        (lambda: functional.scaled_dot_product_attention(*[X[None]] * 3, np.tri(2)), ValueError, "mask == 1"),
         (lambda: functional.embedding([2], X), ValueError, "id 2.*0 to 1"),
         (lambda: functional.embedding([-1], X), ValueError, "id -1"),
         (lambda: functional.embedding([0.5], X), ValueError, "id 0.5.*integers"),

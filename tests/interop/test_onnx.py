@@ -373,3 +373,11 @@ def test_mistakes_in_the_call(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"export_onnx needs onnx.*\[onnx\]"):
         export_onnx(nn.Linear(4, 2), normal(2, 4), path)
+
+
+def test_a_nan_stays_in_its_own_windows(tmp_path):
+    x = normal(2, 1, 7, 8)
+    export_onnx(nn.AdaptiveAvgPool2d(3), x, tmp_path / "model.onnx")
+    x[0, 0, 0, 1], x[1, 0, 6, 7] = np.nan, np.inf
+    [found] = session_of(tmp_path / "model.onnx").run(None, {"input": x})
+    np.testing.assert_allclose(found, torch.nn.AdaptiveAvgPool2d(3)(torch.tensor(x)), atol=1e-6)

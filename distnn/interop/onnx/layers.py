@@ -96,12 +96,14 @@ def _adaptive_pool(graph: Graph, kind: str, x: Any, output_size: Any) -> str:
             y = graph.reduce(kind, y, [axis])
         elif count != size:
             fixed(size)
-            if kind == "Max":
-                members = graph.tensor(adaptive.window_members(size, count), np.int64)
-                y = graph.reduce(kind, graph.node("Gather", y, members, axis=axis), [axis + 1], keep=False)
-            else:
-                weights = adaptive.window_averages(size, count)
-                y = graph.node("MatMul", y, weights.T) if axis == x.ndim - 1 else graph.node("MatMul", weights, y)
+            members = adaptive.window_members(size, count)
+            y = graph.node("Gather", y, graph.tensor(members, np.int64), axis=axis)
+            if kind == "Mean":  # A short window repeats its last member, which must count once.
+                is_new = (np.diff(members, prepend=-1) > 0).reshape(*members.shape, *[1] * (x.ndim - 1 - axis))
+                y = graph.node(
+                    "Div", graph.node("Where", graph.tensor(is_new, bool), y, 0.0), is_new.sum(1, keepdims=True)
+                )
+            y = graph.reduce("Sum" if kind == "Mean" else kind, y, [axis + 1], keep=False)
     return y
 
 
