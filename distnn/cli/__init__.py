@@ -1,5 +1,5 @@
 """The `distnn` command."""
 
-from distnn.cli.commands import main
+from distnn.cli.main import main
 
 __all__ = ["main"]

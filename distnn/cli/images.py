@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 import distnn
 from distnn import data, models
 from distnn.cli.choices import Choices
-from distnn.cli.sources import Source
+from distnn.cli.read import Source
 from distnn.data.pixels import FULL_SCALE, scale_bytes
 from distnn.spark.images import read_image_folder
 from distnn.spark.shipping import ship_distnn

@@ -8,9 +8,8 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from distnn.cli import names
-from distnn.cli.dialect import Dialect
-from distnn.cli.reading import Table, read_table
-from distnn.cli.sources import Source
+from distnn.cli.options import Dialect
+from distnn.cli.read import Source, Table, read_table
 from distnn.cli.typed import Typed, with_types
 
 logger = logging.getLogger("distnn")

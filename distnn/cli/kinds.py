@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from distnn.cli.cells import DATES, NUMBERS, Reading, Tally
-from distnn.cli.dialect import Dialect
 from distnn.cli.names import shown
+from distnn.cli.options import Dialect
 
 Forms = Mapping[str, Tally]
 

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from distnn import storage
-from distnn.cli.sources import spark_path
+from distnn.cli.read import spark_path
 from distnn.data.table.encodings import Encoding
 from distnn.interop.stage import FittedStage
 

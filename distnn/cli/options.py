@@ -5,17 +5,30 @@ import functools
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import click
-
-from distnn.cli.dialect import Dialect
 
 Command = Callable[..., None]
 
 FORMATS = ("csv", "parquet", "json", "libsvm", "images", "cifar", "idx")
 COUNT = click.IntRange(min=1)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user has said about how a file is written. Whatever is None is found from the file."""
+
+    format: str | None = None
+    separator: str | None = None
+    encoding: str = "utf-8"
+    header: bool | None = None
+    columns: tuple[str, ...] = ()
+    decimal: str | None = None
+    dates: str | None = None
+    missing: tuple[str, ...] = ()
+    earlier_marks: tuple[str, ...] = ()  # The decimal marks of the file that the model was trained on.
 
 
 def names(_: Any, __: Any, values: tuple[str, ...]) -> tuple[str, ...]:

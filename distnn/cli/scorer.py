@@ -13,12 +13,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from distnn.cli import images
-from distnn.cli.dialect import Dialect
 from distnn.cli.inputs import read_known
 from distnn.cli.model_folder import encodings_of, load_note
 from distnn.cli.names import listed, shown
+from distnn.cli.options import Dialect
+from distnn.cli.read import Source, spark_pattern
 from distnn.cli.session import start_spark
-from distnn.cli.sources import Source, spark_pattern
 from distnn.cli.typed import Typed
 from distnn.data import DecodeImage
 from distnn.data.table.encodings import Category, Number, Time, Vector

@@ -9,12 +9,12 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from distnn import storage
-from distnn.cli import labels, writing
-from distnn.cli.dialect import Dialect
+from distnn.cli import labels, output
 from distnn.cli.names import listed
+from distnn.cli.options import Dialect
 from distnn.cli.publishing import publishing
+from distnn.cli.read import find_source
 from distnn.cli.scorer import PREDICTION, PROBABILITIES, TRUTH, Scorer
-from distnn.cli.sources import find_source
 
 _MOST_PROBABILITIES = 100
 _SHOWN_ROWS = 20
@@ -61,11 +61,11 @@ def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Di
         frame, names = _with_predictions(scorer, scorer.score(source, dialect), as_written=True)
         frame.toDF(*names).show(_SHOWN_ROWS)
         return
-    named_format = writing.file_format(out)
+    named_format = output.file_format(out)
     format = named_format or (source.format if source.format in ("csv", "json") else "parquet")
-    with publishing(out, overwrite, writing.MARKER, [model, data]) as draft:
+    with publishing(out, overwrite, output.MARKER, [model, data]) as draft:
         frame, names = _with_predictions(scorer, scorer.score(source, dialect), as_written=format in ("csv", "tsv"))
-        writing.write(frame, names, format, draft, one_file=named_format is not None)
+        output.write(frame, names, format, draft, one_file=named_format is not None)
     click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")
 
 

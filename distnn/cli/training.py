@@ -12,14 +12,13 @@ from pyspark.sql import functions as F
 from distnn import storage
 from distnn.cli import images, labels
 from distnn.cli.choices import Choices
-from distnn.cli.dialect import Dialect
 from distnn.cli.inputs import named, read_known
 from distnn.cli.model_folder import NOTE, Note, encodings_of, save_model
 from distnn.cli.names import fold, listed
+from distnn.cli.options import Dialect
 from distnn.cli.publishing import publishing
-from distnn.cli.reading import Table, read_table
+from distnn.cli.read import Source, Table, find_source, read_table
 from distnn.cli.session import start_spark
-from distnn.cli.sources import Source, find_source
 from distnn.cli.typed import family_of, with_types
 from distnn.spark import NeuralClassifier, NeuralRegressor
 

@@ -13,9 +13,10 @@ from pyspark.sql import types as T
 
 from distnn.cli import cells
 from distnn.cli.cells import Reading, Tally
+from distnn.cli.csv.reader import RAGGED, rows_in_a_cell
 from distnn.cli.kinds import choose_readings
 from distnn.cli.names import shown
-from distnn.cli.reading import RAGGED, Table, rows_in_a_cell
+from distnn.cli.read import Table
 from distnn.spark.shipping import ship_distnn
 
 logger = logging.getLogger("distnn")
@@ -122,7 +123,11 @@ def _as_text(column: str, kind: T.DataType) -> Column:
 
 
 def _survey(table: Table, texts: Mapping[str, str]) -> dict[str, dict[str, Tally]]:
-    faults = [F.col(RAGGED), rows_in_a_cell(table).alias(_SWALLOWED)] if table.source.format == "csv" else []
+    faults = (
+        [F.col(RAGGED), rows_in_a_cell(table.columns, str(table.dialect.separator)).alias(_SWALLOWED)]
+        if table.source.format == "csv"
+        else []
+    )
     checked = table.frame.select(*texts.values(), *faults)
     tally = functools.partial(_tally, table.dialect.missing)
     tallies = checked.mapInArrow(tally, "name string, form string, cells long, example string")

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from distnn.cli import cells
-from distnn.cli.dialect import Dialect
 from distnn.cli.kinds import choose_readings
+from distnn.cli.options import Dialect
 
 
 def read(texts, beside=(), wanted=None, separator=",", **options):

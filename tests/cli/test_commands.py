@@ -12,8 +12,9 @@ import pytest
 from click.testing import CliRunner
 from sklearn import metrics
 
-from distnn.cli import main, writing
+from distnn.cli import main
 from distnn.cli.model_folder import Note, load_note
+from distnn.cli.output import write
 from distnn.interop import load_stage
 
 QUICK = "--epochs", 20, "--hidden", 16, "--replicas", 1, "--lr", 0.02
@@ -214,7 +215,7 @@ def test_a_folder_is_replaced_only_if_it_is_all_an_earlier_result(distnn, model)
 
 def test_written_cells_and_names_lose_nothing(spark, tmp_path):
     frame = spark.newSession().sql("SELECT timestamp_ntz'2024-01-02 03:04:05.123456', '-1 234,5', '-Inf'")
-    writing.write(frame, ["at", "Yes", "yes"], "tsv", str(tmp_path / "a.tsv"), one_file=True)
+    write(frame, ["at", "Yes", "yes"], "tsv", str(tmp_path / "a.tsv"), one_file=True)
     assert (tmp_path / "a.tsv").read_text() == "at\tYes\tyes\n2024-01-02T03:04:05.123456\t-1 234,5\t-Inf\n"
 
 

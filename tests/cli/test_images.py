@@ -10,7 +10,7 @@ from PIL import Image
 
 from distnn import data
 from distnn.cli.images import as_pixels, read_images
-from distnn.cli.sources import find_source
+from distnn.cli.read import find_source
 from tests.data.image_files import write_cifar
 
 SAMPLE = Path(__file__).parents[2] / "examples" / "fashion-mnist"

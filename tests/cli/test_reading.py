@@ -5,10 +5,9 @@ import gzip
 import pandas as pd
 import pytest
 
-from distnn.cli.dialect import Dialect
-from distnn.cli.layout import find_layout
-from distnn.cli.reading import read_table
-from distnn.cli.sources import find_source
+from distnn.cli.csv.layout import find_layout
+from distnn.cli.options import Dialect
+from distnn.cli.read import find_source, read_table
 from distnn.cli.typed import with_types
 
 CLEAN = 'age,city,income\n39,Zürich,low\n50,"Paris, ""Texas""",high\n28,,low\n'

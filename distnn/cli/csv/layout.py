@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from distnn import storage
 from distnn.cli import cells
-from distnn.cli.dialect import Dialect
 from distnn.cli.names import fold, listed, numbered
+from distnn.cli.options import Dialect
 
 HEAD_BYTES = 1 << 20
 MAX_COLUMNS = 20_000

@@ -6,7 +6,7 @@ from pyspark.sql import types as T
 
 from distnn import storage
 from distnn.cli.publishing import move
-from distnn.cli.sources import spark_path
+from distnn.cli.read import spark_path
 
 MARKER = "_DISTNN"  # Any table that Spark wrote has a _SUCCESS, so that does not show whose a folder is.
 

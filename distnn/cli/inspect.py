@@ -6,11 +6,10 @@ from pyspark.sql import functions as F
 
 from distnn import load, storage
 from distnn.cli import images
-from distnn.cli.dialect import Dialect
 from distnn.cli.names import listed, shown
-from distnn.cli.reading import read_table
+from distnn.cli.options import Dialect
+from distnn.cli.read import Source, find_source, read_table
 from distnn.cli.session import start_spark
-from distnn.cli.sources import Source, find_source
 from distnn.cli.typed import with_types
 from distnn.interop import load_stage
 from distnn.nn import Module
