@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from distnn.kernels.sparse import SparseRows
-
-Transform = Callable[[Any, np.random.Generator], Any]
+from distnn.nn.predicting import Transform, model_input, run_transforms
 
 
 class RowError(ValueError):
@@ -47,40 +45,17 @@ def apply_transforms(
 ) -> MiniBatch:
     """Run `transform`, then `augment`, on the features, and return a batch that a model can take.
 
-    Each is `f(features, rng) -> features`, where `features` is one array, or a tuple for several inputs. A label that
-    is the encoded feature itself (an autoencoder's) becomes the result of `transform`. An empty batch is left alone.
+    A label that is the encoded feature itself (an autoencoder's) becomes the result of `transform`. An empty batch is
+    left alone.
     """
     if not len(batch):
         return batch
-    features = _run(transform, batch.features, batch, rng)
-    labels = tuple(np.array(_model_input(features[0])) if label.dtype == object else label for label in batch.labels)
-    features = _run(augment, features, batch, rng)
-    return MiniBatch(tuple(map(_model_input, features)), labels, batch.weights)
-
-
-def _run(transforms: Sequence[Transform], features: tuple, batch: MiniBatch, rng: np.random.Generator) -> tuple:
-    for transform in transforms:
-        try:
-            result = transform(features[0] if len(features) == 1 else features, rng)
-        except RowError as error:
-            if batch.origins is None:
-                raise
-            raise ValueError(f"{batch.origins[error.row]}: {error.problem}") from error
-        features = tuple(result) if isinstance(result, tuple | list) else (result,)
-        if not features or any(getattr(feature, "shape", ())[:1] != (len(batch),) for feature in features):
-            found = getattr(result, "shape", type(result).__name__)
-            raise ValueError(
-                f"The transform {transform!r} was given {len(batch)} rows and returned {found}. "
-                "It must return an array, or a tuple of arrays, with the same rows."
-            )
-    return features
-
-
-def _model_input(feature: Any) -> np.ndarray | SparseRows:
-    if isinstance(feature, SparseRows):
-        return feature
-    if feature.dtype == object:
-        raise ValueError(
-            "A feature holds bytes, which a model cannot take. For images, pass transform=[DecodeImage()]."
-        )
-    return np.asarray(feature, np.int64 if feature.dtype.kind in "iu" else np.float32)
+    try:
+        features = run_transforms(transform, batch.features, rng)
+        labels = tuple(np.array(model_input(features[0])) if each.dtype == object else each for each in batch.labels)
+        features = run_transforms(augment, features, rng)
+    except RowError as error:
+        if batch.origins is None:
+            raise
+        raise ValueError(f"{batch.origins[error.row]}: {error.problem}") from error
+    return MiniBatch(tuple(map(model_input, features)), labels, batch.weights)

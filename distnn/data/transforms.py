@@ -92,7 +92,7 @@ class RandomCrop(Transform):
 
     def __call__(self, batch: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         images = kernels.pad(self._images(batch), *self.padding)
-        tops, lefts = (rng.integers(spare + 1, size=len(images)) for spare in _margins(self, images))
+        tops, lefts = (rng.integers(spare + 1, size=len(images)) for spare in _margins(self, images.shape))
         return kernels.crop(images, tops, lefts, self.size)
 
 
@@ -104,12 +104,15 @@ class CenterCrop(Transform):
 
     def __call__(self, batch: np.ndarray, rng: np.random.Generator | None = None) -> np.ndarray:
         images = self._images(batch)
-        top, left = (round(spare / 2) for spare in _margins(self, images))
-        return images[..., top : top + self.size[0], left : left + self.size[1]].copy()
+        return images[self._window(images.shape)].copy()
+
+    def _window(self, shape: tuple[int, ...]) -> Any:
+        starts = (round(spare / 2) for spare in _margins(self, shape))
+        return ..., *(slice(start, start + side) for start, side in zip(starts, self.size))
 
 
-def _margins(crop: RandomCrop | CenterCrop, images: np.ndarray) -> tuple[int, int]:
-    height, width = images.shape[-2:]
+def _margins(crop: RandomCrop | CenterCrop, shape: tuple[int, ...]) -> tuple[int, int]:
+    height, width = shape[-2:]
     if crop.size[0] > height or crop.size[1] > width:
         raise ValueError(f"{crop!r} does not fit in images of {height}x{width}, padding included. Resize them first.")
     return height - crop.size[0], width - crop.size[1]

@@ -13,7 +13,7 @@ import numpy as np
 
 from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
-from distnn.interop.names import class_name, stock_functions
+from distnn.interop.names import STOCK_TRANSFORMS, MissingTransform, class_name, stock_functions
 from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Scratch
 from distnn.nn.module import Module
@@ -33,6 +33,18 @@ def describe(model: Module) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]
     except RecursionError:
         raise ValueError(f"Cannot save a model that holds itself, or is over {MAX_DEPTH} levels deep.") from None
     return describer.objects, describer.arrays
+
+
+def describe_transforms(model: Module) -> dict[str, list[dict[str, Any]]]:
+    """Each `predict_transform`, by the path of the module that holds it."""
+
+    def described(transform: Any) -> dict[str, Any]:
+        if type(transform) in (*STOCK_TRANSFORMS.values(), MissingTransform):
+            return {"kind": type(transform).__name__, **vars(transform)}
+        return {"kind": MissingTransform.__name__, "name": getattr(transform, "__name__", type(transform).__name__)}
+
+    held = ((path, module._predict_transform) for path, module in model.named_modules())
+    return {path: list(map(described, transforms)) for path, transforms in held if transforms}
 
 
 class _Describer:
@@ -106,6 +118,7 @@ class _Describer:
             attributes = {
                 name: self.value(attribute, f"{path}.{name}" if path else name, depth)
                 for name, attribute in _attributes(value).items()
+                if name != "_predict_transform"
             }
             return {"kind": "instance", "class": class_name(kind), "attributes": attributes}
         what = f"an array of {value.dtype}" if kind is np.ndarray else f"a {kind.__name__}"

@@ -16,6 +16,7 @@ import numpy as np
 
 from distnn.extras import require
 from distnn.interop import model_file, stage_format
+from distnn.interop.names import STOCK_TRANSFORMS
 from distnn.interop.stage import FittedStage
 from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
@@ -50,6 +51,11 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
     network = model.network if isinstance(model, FittedStage) else model
     if isinstance(network, TorchModule):
         raise TypeError("A TorchModule's network is PyTorch code. Log its `module` with mlflow.pytorch.log_model.")
+    if others := [step for step in network.predict_transform if type(step) not in STOCK_TRANSFORMS.values()]:
+        raise TypeError(
+            f"The model was trained with the transform {others[0]!r}, which is code, so a logged model would lack it. "
+            "Make it a layer, or set the network's predict_transform to [] and apply the transforms yourself."
+        )
     homes = {type(layer).__module__ for layer in network.modules()}
     imports = sorted(home for home in homes if home.partition(".")[0] not in ("distnn", "__main__"))
     if scripted := sorted(
@@ -122,12 +128,15 @@ def _as_array(rows: Any) -> Any:
     cells = rows.to_numpy()
     if cells.dtype != object:
         return cells
+    if isinstance(cells[0, 0], bytes):
+        return cells[:, 0]
     return np.array((cells[:, 0] if cells.shape[1:] == (1,) and np.ndim(cells[0, 0]) else cells).tolist())
 
 
 def _requirements(model: Module | FittedStage) -> list[str]:
     """distnn's own but pyspark, at the versions in use."""
-    decodes = isinstance(model, FittedStage) and "DecodeImage" in repr(getattr(model._encoder, "transforms", ""))
+    steps = getattr(model._encoder, "transforms", ()) if isinstance(model, FittedStage) else model.predict_transform
+    decodes = "DecodeImage" in repr(steps)
     return [f"{name}=={importlib.metadata.version(name)}" for name in (*_NEEDED, *["Pillow"] * decodes)]
 
 

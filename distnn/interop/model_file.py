@@ -9,12 +9,12 @@ import safetensors.numpy
 import xxhash
 
 from distnn import storage
-from distnn.interop.describing import describe
-from distnn.interop.rebuilding import rebuild
+from distnn.interop.describing import describe, describe_transforms
+from distnn.interop.rebuilding import rebuild, restore_transforms
 from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 32 << 20
 
 _DESCRIPTION = "distnn.model"
@@ -23,7 +23,7 @@ _WEIGHTS_ALONE: Any = "torch"  # In place of the objects.
 
 
 def save(model: Module, path: storage.Location) -> None:
-    """Writes the network and its weights to a path or URI, atomically. Gradients and optimizer state are left out."""
+    """Writes the network, its weights and the `transform` that it was trained with to a path or URI, atomically."""
     if not isinstance(model, Module):
         raise TypeError(f"save takes a Module and then a path, but its first argument is a {type(model).__name__}.")
     content = to_bytes(model)
@@ -33,7 +33,8 @@ def save(model: Module, path: storage.Location) -> None:
 
 def to_bytes(model: Module) -> bytes:
     objects, arrays = (_WEIGHTS_ALONE, model.state_dict()) if isinstance(model, TorchModule) else describe(model)
-    content = pack(json.dumps({"version": VERSION, "objects": objects}, separators=(",", ":")), arrays)
+    description = {"version": VERSION, "objects": objects, "transforms": describe_transforms(model)}
+    content = pack(json.dumps(description, separators=(",", ":")), arrays)
     if (header_bytes := int.from_bytes(content[:8], "little")) > MAX_HEADER_BYTES:
         raise ValueError(
             f"The model's attributes take {header_bytes:,} bytes to describe, and the limit is {MAX_HEADER_BYTES:,}. "
@@ -50,21 +51,23 @@ def load(path: storage.Location, *, module: Any = None) -> Module:
     """
     with storage.open_file(path) as file:
         try:
-            objects, arrays = _unpack(file)
             if module is None:
-                if objects == _WEIGHTS_ALONE:
-                    raise ValueError("it holds a TorchModule's weights. Build the network, and pass it as module=")
-                return rebuild(objects, arrays)
+                return from_file(file)
+            _, arrays, transforms = _unpack(file)
         except ValueError as error:
             raise ValueError(f"Cannot load '{storage.without_credentials(path)}', as {error}.") from error
     model = module if isinstance(module, TorchModule) else TorchModule(module)
     model.load_state_dict(arrays)
-    return model
+    # In the file of a distnn Sequential, the first layer holds them.
+    return restore_transforms(model, {"": next(iter(transforms.values()), [])})
 
 
 def from_file(file: Any) -> Module:
     """The text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
-    return rebuild(*_unpack(file))
+    objects, arrays, transforms = _unpack(file)
+    if objects == _WEIGHTS_ALONE:
+        raise ValueError("it holds a TorchModule's weights. Build the network, and pass it as module=")
+    return restore_transforms(rebuild(objects, arrays), transforms)
 
 
 def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:
@@ -77,7 +80,7 @@ def pack(description: str, arrays: dict[str, np.ndarray]) -> bytes:
     return b"".join((len(header).to_bytes(8, "little"), header, memoryview(plain)[data_start:]))
 
 
-def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:
+def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray], Any]:
     metadata = _metadata(file)
     if _DESCRIPTION not in metadata:
         raise ValueError(
@@ -85,9 +88,10 @@ def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:
             "distnn.interop.load_weights(model, path); a checkpoint is resumed with checkpoint_dir"
         )
     description = _json_object(metadata[_DESCRIPTION])
-    if description.get("version") != VERSION:
+    if description.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"it has format version {description.get('version')!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
+            f"it has format version {description.get('version')!r:.20}, and this distnn reads up to {VERSION}. "
+            "Upgrade distnn"
         )
     file.seek(0)
     try:
@@ -96,7 +100,7 @@ def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray]]:
         raise ValueError(f"it is damaged or truncated ({error})") from None
     if _checksum(metadata[_DESCRIPTION], arrays) != metadata.get(_CHECKSUM):
         raise ValueError("it is damaged (its checksum does not match)")
-    return description.get("objects"), arrays
+    return description.get("objects"), arrays, description.get("transforms", {})
 
 
 def _metadata(file: Any) -> dict[str, Any]:

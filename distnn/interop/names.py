@@ -3,11 +3,37 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from distnn import autodiff, models  # noqa: F401 (a file may name any stock class)
+from distnn import autodiff, data, models  # noqa: F401 (a file may name any stock class)
 from distnn.nn import functional
 from distnn.nn.module import Module
+
+STOCK_TRANSFORMS = {
+    kind.__name__: kind
+    for kind in (
+        data.CenterCrop,
+        data.DecodeImage,
+        data.Normalize,
+        data.RandomCrop,
+        data.RandomHorizontalFlip,
+        data.Resize,
+    )
+}
+
+
+@dataclass(frozen=True)
+class MissingTransform:
+    """Stands for a transform of the user's own in a loaded model, which must not be run without it."""
+
+    name: str
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"The model was trained with the transform {self.name}, which is code, so its file holds only the name. "
+            "Set model.predict_transform to the fit's whole list of transforms, or to [] if you apply them yourself."
+        )
 
 
 def class_name(cls: type) -> str:

@@ -1,6 +1,7 @@
 """A model from the description that `describing` gave, which may since have been damaged."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
 from distnn.interop.describing import DTYPES, MAX_DEPTH, MAX_OBJECTS
-from distnn.interop.names import find_class, stock_functions
+from distnn.interop.names import STOCK_TRANSFORMS, MissingTransform, find_class, stock_functions
 from distnn.kernels.memory import Scratch, arranged
 from distnn.nn.flat import weight_order
 from distnn.nn.module import Module
@@ -21,7 +22,7 @@ _RECORDS = {"slice": slice, "range": range, "regularizer": Regularizer}
 def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:
     """The model. The text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
     rebuilder = _Rebuilder(arrays)
-    try:
+    with _checking():
         for description in objects:
             rebuilder.add(description)
         model = rebuilder.objects[-1]
@@ -30,9 +31,23 @@ def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:
         for name, array in model._state():
             if not isinstance(array, np.ndarray):
                 raise TypeError(f"the buffer '{name}' is no array")
+    return model
+
+
+def restore_transforms(model: Module, described: Any) -> Module:
+    modules, kinds = dict(model.named_modules()), STOCK_TRANSFORMS | {MissingTransform.__name__: MissingTransform}
+    with _checking():
+        for path, transforms in described.items():
+            modules[path].predict_transform = [kinds[each.pop("kind")](**each) for each in transforms]
+    return model
+
+
+@contextmanager
+def _checking() -> Iterator[None]:
+    try:
+        yield
     except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise ValueError(f"its description is malformed ({type(error).__name__}: {str(error)[:200]})") from error
-    return model
 
 
 class _Rebuilder:

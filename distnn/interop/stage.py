@@ -108,7 +108,7 @@ def run_network(network: Module, encoder: Encoder, columns: Columns, origin: str
     results, batch_size = [], 64 if isinstance(encoder, PlainColumns) else 512  # A built network's rows are small.
     for chunk in chunks(columns):
         inputs = encoder.inputs(chunk, chunk[origin] if origin else None)
-        outputs = network.predict(*inputs, batch_size=batch_size)
+        outputs = network._predict(inputs, (), batch_size)  # The encoder has applied the transforms.
         if isinstance(outputs, tuple):
             raise ValueError(
                 f"The model returns {len(outputs)} outputs, but a column holds one. Return one, or cat them."

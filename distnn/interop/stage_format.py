@@ -17,13 +17,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_128_digest
 
-from distnn import data, storage
+from distnn import storage
 from distnn.data.batch import Transform
 from distnn.data.table.encoder import Encoder, PlainColumns, TableEncoder
 from distnn.data.table.encodings import ENCODINGS
 from distnn.data.table.scale import Scale
 from distnn.data.table.targets import Classes, Quantity
 from distnn.interop import model_file
+from distnn.interop.names import STOCK_TRANSFORMS
 from distnn.interop.stage import FittedStage
 from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
@@ -37,17 +38,6 @@ SCHEMA = pa.schema([("name", pa.string()), ("part", pa.int32()), ("content", pa.
 _DESCRIPTION, _CHECKSUM, _NETWORK = "stage.json", "stage.xxh3", "network.safetensors"
 _PART_BYTES = 4 << 20
 _TARGETS = {kind.__name__: kind for kind in (Classes, Quantity)}
-_TRANSFORMS = {
-    kind.__name__: kind
-    for kind in (
-        data.CenterCrop,
-        data.DecodeImage,
-        data.Normalize,
-        data.RandomCrop,
-        data.RandomHorizontalFlip,
-        data.Resize,
-    )
-}
 
 
 def load_stage(path: storage.Location) -> FittedStage:
@@ -149,16 +139,16 @@ def stage_from(saved: dict[str, Any], network: Module | None) -> FittedStage:
 
 def describe_transforms(transforms: Sequence[Transform]) -> list[dict[str, Any]]:
     for transform in transforms:
-        if type(transform) not in _TRANSFORMS.values():
+        if type(transform) not in STOCK_TRANSFORMS.values():
             raise TypeError(
                 f"Cannot save the transform {transform!r}: a saved stage holds no code, so only the stock ones "
-                f"({', '.join(_TRANSFORMS)}). Make it a layer of the model, or apply it to the DataFrame first."
+                f"({', '.join(STOCK_TRANSFORMS)}). Make it a layer of the model, or apply it to the DataFrame first."
             )
     return [{"kind": type(transform).__name__, **vars(transform)} for transform in transforms]
 
 
 def rebuild_transforms(described: list[dict[str, Any]]) -> list[Transform]:
-    return [_untagged(_TRANSFORMS, each) for each in described]
+    return [_untagged(STOCK_TRANSFORMS, each) for each in described]
 
 
 def _describe_encoder(encoder: Encoder) -> dict[str, Any]:

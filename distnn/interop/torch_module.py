@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from distnn.extras import require
 from distnn.kernels.memory import Array
 from distnn.nn.loss import Loss, as_loss
 from distnn.nn.module import Module
+from distnn.nn.predicting import Transform
 
 if TYPE_CHECKING:
     from distnn.interop.torch_fields import TorchParameter
@@ -60,15 +61,15 @@ class TorchModule(Module):
             fields = list(self._fields.values())
             return call_torch_module(self.module, fields, inputs, options, self._runs_on, bool(self.autocast))
 
-    def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
+    def _predict(self, inputs: tuple[Any, ...], transform: Sequence[Transform], batch_size: int = 64) -> Any:
         from distnn.interop.torch_devices import choose_device
 
         model = self
         if (device := choose_device(self.device)) != self._runs_on:
-            model = copy.deepcopy(self)
+            model = copy.deepcopy(self, {id(self.predict_transform): self.predict_transform})
             model.module.to(device)
             model._runs_on = device
-        return Module.predict(model, *inputs, batch_size=batch_size)
+        return Module._predict(model, inputs, transform, batch_size)
 
     def train(self, mode: bool = True) -> TorchModule:
         """As in distnn's own layers, a batch norm whose weights are frozen keeps its statistics too."""

@@ -1,10 +1,11 @@
 """Modules that hold other modules."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from distnn.nn.fusion import run_in_turn
 from distnn.nn.module import Module
+from distnn.nn.predicting import Transform
 
 C = TypeVar("C", bound="_Container")
 
@@ -55,6 +56,15 @@ class Sequential(_Container):
 
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self._layers()[index]) if isinstance(index, slice) else self._layers()[index]
+
+    @property
+    def predict_transform(self) -> Sequence[Transform]:
+        """The first layer holds it, so that a slice such as an autoencoder's encoder has it too."""
+        return self[0].predict_transform if len(self) else ()
+
+    @predict_transform.setter
+    def predict_transform(self, transform: Sequence[Transform]) -> None:
+        self[0].predict_transform = transform
 
     def forward(self, x: Any) -> Any:
         return run_in_turn(self._layers(), x)

@@ -105,10 +105,16 @@ clear_weight_bias = release_weight_bias
 
 def make_meta_model(model: M) -> M:
     """A copy of the model without weights or gradients. The original is unchanged."""
-    arrays = [array for parameter in model.parameters() for array in (parameter.forward, parameter.grad)]
-    meta = copy.deepcopy(model, {id(array): array for array in arrays})  # The memo spares copying what is dropped.
+    meta = copy_structure(model)
     release_weight_bias(meta)
     return meta
+
+
+def copy_structure(model: M) -> M:
+    """A copy that shares the model's weights, gradients and transforms."""
+    shared: list[object] = [array for parameter in model.parameters() for array in (parameter.forward, parameter.grad)]
+    shared += [module.predict_transform for module in model.modules()]
+    return copy.deepcopy(model, {id(each): each for each in shared})
 
 
 def make_up_model(meta: M, weights: Sequence[Array]) -> M:

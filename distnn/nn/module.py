@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from distnn.autodiff.dense import SparseField
 from distnn.autodiff.field import Parameter, ShapeError, as_field, constant
 from distnn.kernels.memory import Array
 from distnn.kernels.sparse import SparseRows
-from distnn.nn.predicting import predict
+from distnn.nn.predicting import Transform, predict
 from distnn.nn.state import copy_state
 
 M = TypeVar("M", bound="Module")
@@ -28,6 +28,7 @@ class Module:
 
     forward: Callable[..., Any]
     _synced_kinds = "f"  # The NumPy kinds of the buffers that a fit carries along.
+    _predict_transform: tuple[Transform, ...] = ()
 
     def __init__(self) -> None:
         self.training = True
@@ -51,10 +52,22 @@ class Module:
         is_buffer = name in vars(self).get("_buffer_names", ())
         super().__setattr__(name, as_field(value).forward if is_buffer else value)
 
+    @property
+    def predict_transform(self) -> Sequence[Transform]:
+        """The `transform` of the latest fit. `predict` applies it, unlike `forward`, and a model file keeps it."""
+        return self._predict_transform
+
+    @predict_transform.setter
+    def predict_transform(self, transform: Sequence[Transform]) -> None:
+        self._predict_transform = tuple(transform)
+
     def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
-        """The outputs for any number of rows, as an ndarray (or a tuple of them), computed in evaluation mode."""
+        """The outputs for any number of rows after `predict_transform`, in evaluation mode: an ndarray, or a tuple."""
+        return self._predict(inputs, self.predict_transform, batch_size)
+
+    def _predict(self, inputs: tuple[Any, ...], transform: Sequence[Transform], batch_size: int = 64) -> Any:
         with self.evaluating():
-            return predict(self, inputs, batch_size)
+            return predict(self, inputs, batch_size, transform)
 
     def register_buffer(self, name: str, array: ArrayLike) -> None:
         """Add state that is saved but not trained. A fit averages float buffers over its replicas."""

@@ -1,6 +1,7 @@
-"""Runs a network over any number of rows in bounded memory."""
+"""Runs a network, and the transforms before it, over any number of rows in bounded memory."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,12 @@ from distnn.autodiff.field import no_gradient
 from distnn.kernels.memory import Array, Pool
 from distnn.kernels.sparse import SparseRows
 
+Transform = Callable[[Any, np.random.Generator], Any]
 
-def predict(network: Callable[..., Any], inputs: tuple[Any, ...], batch_size: int) -> Any:
+
+def predict(
+    network: Callable[..., Any], inputs: tuple[Any, ...], batch_size: int, transform: Sequence[Transform]
+) -> Any:
     if len(inputs) == 1 and isinstance(inputs[0], tuple):
         inputs = inputs[0]
     columns = [_as_rows(column) for column in inputs]
@@ -21,11 +26,15 @@ def predict(network: Callable[..., Any], inputs: tuple[Any, ...], batch_size: in
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
 
     results: list[Any] = []
+    rng = np.random.default_rng(0)
     with no_gradient(), Pool():
         # Even no rows make one batch, which gives the result its shape.
         for start in range(0, max(lengths[0], 1), batch_size):
             rows = slice(start, start + batch_size)
-            output = network(*(_widened(column[rows]) for column in columns))
+            features = tuple(_widened(column[rows]) for column in columns)
+            if transform and lengths[0]:  # A transform may write to its input, so it gets copies.
+                features = tuple(map(model_input, run_transforms(transform, copy.deepcopy(features), rng)))
+            output = network(*features)
             output = list(output.values()) if isinstance(output, dict) else output
             several = isinstance(output, (tuple, list))
             values = [np.atleast_1d(np.asarray(field)) for field in (output if several else [output])]
@@ -38,7 +47,34 @@ def predict(network: Callable[..., Any], inputs: tuple[Any, ...], batch_size: in
     return tuple(results) if several else results[0]
 
 
+def run_transforms(transforms: Sequence[Transform], features: tuple, rng: np.random.Generator) -> tuple:
+    """Each is `f(features, rng) -> features`, where `features` is one array, or a tuple for several inputs."""
+    rows = features[0].shape[0]
+    for transform in transforms:
+        result = transform(features[0] if len(features) == 1 else features, rng)
+        features = tuple(result) if isinstance(result, tuple | list) else (result,)
+        if not features or any(getattr(feature, "shape", ())[:1] != (rows,) for feature in features):
+            found = getattr(result, "shape", type(result).__name__)
+            raise ValueError(
+                f"The transform {transform!r} was given {rows} rows and returned {found}. "
+                "It must return an array, or a tuple of arrays, with the same rows."
+            )
+    return features
+
+
+def model_input(feature: Any) -> Array | SparseRows:
+    if isinstance(feature, SparseRows):
+        return feature
+    if feature.dtype == object:
+        raise ValueError(
+            "A feature holds bytes, which a model cannot take. For images, pass transform=[DecodeImage()]."
+        )
+    return np.asarray(feature, np.int64 if feature.dtype.kind in "iu" else np.float32)
+
+
 def _as_rows(column: Any) -> Array | SparseRows:
+    if isinstance(column, list | tuple) and column and isinstance(column[0], bytes):
+        return np.array(column, object)  # NumPy's own type for bytes drops their trailing zeros.
     if hasattr(column, "tocsr"):  # SciPy's sparse matrices.
         matrix = column.tocsr()
         return SparseRows(matrix.indptr, matrix.indices, matrix.data, matrix.shape[1])
@@ -47,6 +83,4 @@ def _as_rows(column: Any) -> Array | SparseRows:
 
 def _widened(batch: Array | SparseRows) -> Array | SparseRows:
     """The types that a fit gives the network: arithmetic on bytes would wrap around, and on booleans saturate."""
-    if isinstance(batch, SparseRows) or batch.dtype.kind not in "iub":
-        return batch
-    return batch.astype(np.float32 if batch.dtype.kind == "b" else np.int64, copy=False)
+    return model_input(batch) if isinstance(batch, np.ndarray) and batch.dtype.kind in "fiub" else batch

@@ -37,7 +37,7 @@ def predict(
     model: Module,
     features_col: Names = "features",
     input_shape: InputShape = None,
-    transform: Sequence[Transform] = (),
+    transform: Sequence[Transform] | None = None,
     output_col: str = "prediction",
 ) -> DataFrame:
     """`df` with one more column: the model's output for each row, flat, as array<float>. Null features give null.
@@ -48,7 +48,8 @@ def predict(
     if output_col.lower() in map(str.lower, df.columns):
         raise ValueError(f"The DataFrame already has a column '{output_col}'. Drop or rename it first.")
     ship_distnn(df.sparkSession, check=False)
-    score = functools.partial(_score, pack(model, list(transform)), roles)
+    steps = list(model.predict_transform if transform is None else transform)
+    score = functools.partial(_score, pack(model, steps), roles)
     return with_scores(df, inputs, score, T.StructField(output_col, T.ArrayType(T.FloatType())))
 
 

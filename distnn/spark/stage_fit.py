@@ -148,15 +148,16 @@ def _own_network(
 ) -> tuple[Any, Encoder, Target]:
     """A copy of the user's, tried on one row. If labels are numbers, they index its outputs."""
     network, names = copy.deepcopy(stage.getModel()), list(roles.features)
+    transforms = as_list(network.predict_transform if stage.getTransforms() is None else stage.getTransforms())
     try:
         inspect.signature(network.forward).bind(*names)
     except TypeError:
-        if not stage.getTransforms():
+        if not transforms:
             raise DataError(
                 f"Each of the {len(names)} feature columns is one input of the model, but its forward takes "
                 f"{inspect.signature(network.forward)}. To pass them as one, join them with VectorAssembler."
             ) from None
-    encoder = PlainColumns(names, input_shapes(stage.getInputShape(), len(names)), as_list(stage.getTransforms()))
+    encoder = PlainColumns(names, input_shapes(stage.getInputShape(), len(names)), transforms)
     outputs = run_network(network, encoder, found.example, roles.origin).shape[1]
     if isinstance(target, Classes) and target.numeric and outputs > 1:
         labels = map(int, everything.sketches[roles.label].counts)

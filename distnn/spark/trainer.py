@@ -64,7 +64,7 @@ class SparkTrainer(BaseTrainer):
         replicas: int | None = None,
         seed: int = 0,
         metrics: Sequence[str | Metric] = (),
-        transform: Sequence[Transform] = (),
+        transform: Sequence[Transform] | None = None,
         augment: Sequence[Transform] = (),
         clip_grad_norm: float | None = None,
         clip_grad_value: float | None = None,

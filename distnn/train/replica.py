@@ -20,6 +20,7 @@ from distnn.kernels.memory import Array
 from distnn.kernels.rows import Rows
 from distnn.nn.flat import (
     compact,
+    copy_structure,
     get_and_clear_consts,
     get_and_clear_weight_bias,
     init_grad_weight_bias,
@@ -111,11 +112,12 @@ class Blueprint:
     @classmethod
     def of(cls, model: Module) -> tuple[Blueprint, Array]:
         """The model's blueprint and flat weights. A copy is stripped, so the model is whole at every moment."""
-        arrays = (array for parameter in model.parameters() for array in (parameter.forward, parameter.grad))
         try:
-            skeleton = copy.deepcopy(model, {id(array): array for array in arrays})  # `compact` copies the weights.
+            skeleton = copy_structure(model)  # `compact` copies the weights.
         except TypeError as error:
             raise TypeError(f"Each replica is a copy of the model, but the model cannot be copied: {error}.") from error
+        for module in skeleton.modules():
+            module._predict_transform = ()  # The recipe has them.
         weights = compact(skeleton)
         get_and_clear_weight_bias(skeleton)
         return cls(skeleton, get_and_clear_consts(skeleton)), weights

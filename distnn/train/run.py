@@ -142,6 +142,7 @@ class Run:
 
     def publish(self, extras: Iterable[Array]) -> None:
         """Copies the snapshot's weights, and these extra parameters, into the user's model."""
+        self.model.predict_transform = self.plan.recipe.transform
         for parameter, weight in zip(self.model.parameters(), split_flat(self.snapshot.weights, self.model)):
             parameter.forward[...] = weight
         for own, given in zip(self.model.extra_parameters(), extras, strict=True):

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from distnn.data.batch import MiniBatch, apply_transforms
 from distnn.data.local import LocalRows, plain_errors, predict_sequences, read_rows
 from distnn.data.ragged import varies
 from distnn.data.readers import InputShape, input_shapes
@@ -31,8 +30,6 @@ from distnn.train.run import Run
 from distnn.train.snapshot import Position
 from distnn.train.timing import REFRESH_S
 
-_PREDICT_ROWS = 256
-
 
 class Trainer(BaseTrainer):
     """Trains `model` in place on this machine's cores, to the bits that `SparkTrainer` gives.
@@ -40,7 +37,8 @@ class Trainer(BaseTrainer):
     - `batch_size` counts the rows of a step over all `replicas`, which default to the cores, at 32 rows or more each.
     - `seed` fixes the order of the rows, dropout and augmentation.
     - `metrics` are computed on validation data and by `evaluate`.
-    - `transform` and `augment` hold functions `f(batch, rng)`. `augment` applies to training only.
+    - `transform` and `augment` hold functions `f(batch, rng)`. `augment` applies to training only. The model keeps
+      `transform` for its own `predict`, and it is the default in its next trainer.
     - `clip_grad_norm` and `clip_grad_value` bound the whole batch's gradient.
     - `checkpoint_dir` keeps the newest `keep_checkpoints`, written each epoch or every `checkpoint_every` steps.
     - `progress` is by default a bar in terminals and notebooks, and plain lines elsewhere. False is silent.
@@ -74,19 +72,12 @@ class Trainer(BaseTrainer):
 
 
 def predict_arrays(trainer: BaseTrainer, features: Any, input_shape: InputShape) -> Any:
-    model, recipe = trainer.model, trainer._recipe
     given = features if isinstance(features, tuple) else (features,)
     if varies(input_shape):
         with plain_errors():
             return predict_sequences(given, input_shape, lambda *group: predict_arrays(trainer, *group))
     columns = [_shaped(column, shape) for column, shape in zip(given, input_shapes(input_shape, len(given)))]
-    if not recipe.transform or not len(columns[0]):
-        return model.predict(*columns)
-    rng, outputs = np.random.default_rng(recipe.seed), []
-    for start in range(0, len(columns[0]), _PREDICT_ROWS):
-        batch = MiniBatch(tuple(_own_rows(column[start : start + _PREDICT_ROWS]) for column in columns))
-        outputs.append(model.predict(*apply_transforms(batch, recipe.transform, (), rng).features))
-    return tuple(map(np.concatenate, zip(*outputs))) if isinstance(outputs[0], tuple) else np.concatenate(outputs)
+    return trainer.model._predict(tuple(columns), trainer._recipe.transform)
 
 
 def _shaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
@@ -95,13 +86,6 @@ def _shaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
     if len(rows) and math.prod(np.shape(rows)[1:]) != math.prod(shape):
         raise ValueError(f"input_shape is {shape}, but each row has shape {np.shape(rows)[1:]}.")
     return np.reshape(rows, (len(rows), *shape))
-
-
-def _own_rows(rows: Any) -> Array:
-    """A copy that a transform may overwrite, of the type that it gets in a fit."""
-    if isinstance(rows[0], bytes):
-        return np.array(rows, object)
-    return np.array(rows, np.int64 if np.asarray(rows).dtype.kind in "iu" else np.float32)
 
 
 def _train(run: Run, rows: LocalRows, held_out: LocalRows | None) -> list[Array]:

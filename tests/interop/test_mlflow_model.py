@@ -11,6 +11,7 @@ import torch
 from distnn import models, nn
 from distnn.interop import TorchModule, log_mlflow_model
 from tests.data.tables import fit_locally
+from tests.interop import test_saved_transforms as saved
 from tests.interop.test_stage import customers
 
 mlflow = pytest.importorskip("mlflow")
@@ -81,6 +82,13 @@ def test_a_network_takes_arrays_frames_and_dicts():
     with open(mlflow.pyfunc.get_model_dependencies(info.model_uri)) as file:
         needs = {line.partition("=")[0] for line in file.read().split()}
     assert {"numba", "six"} <= needs and not {"pyspark", "distnn"} & needs
+
+
+def test_a_network_is_logged_with_its_transform_or_not_at_all():
+    for (model, expected), given in (saved.fitted(), saved.X), (saved.fitted_to_files(), pd.DataFrame(saved.FILES)):
+        saved.assert_close(mlflow.pyfunc.load_model(log_mlflow_model(model).model_uri).predict(given), expected)
+    with pytest.raises(TypeError, match=r"standardize.*predict_transform"):
+        log_mlflow_model(saved.fitted(transform=[saved.standardize])[0])
 
 
 def test_inputs_that_are_named_as_forwards_arguments_may_come_in_any_order(tmp_path):

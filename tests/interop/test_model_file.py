@@ -207,7 +207,7 @@ def test_files_of_other_kinds_are_explained(path):
         (b"", "not a model file"),
         (pickle.dumps(nn.ReLU()), "not a model file"),
         (safetensors.numpy.save({"weight": np.ones(2)}), "load_weights"),
-        (model_file.pack('{"version": 2}', {}), r"version 2.*Upgrade"),
+        (model_file.pack('{"version": 3}', {}), r"version 3.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=rf"model.safetensors.*{problem}"):

@@ -190,7 +190,7 @@ def test_predict_applies_transform_to_a_copy_but_not_augment():
 
     x, y = rows(300)
     trainer = trained((x, y), 1, transform=[double])
-    np.testing.assert_allclose(trainer.predict(x), trainer.model.predict(2 * x), atol=1e-6)
+    np.testing.assert_allclose(trainer.predict(x), trainer.model.eval()(2 * x).forward, atol=1e-6)
     assert np.array_equal(x, rows(300)[0])
 
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from distnn import storage
 from distnn.autodiff.field import constant
+from distnn.data import DecodeImage
 from distnn.extras import require
 from distnn.interop.onnx import arithmetic, layers, sequences, shaping  # noqa: F401  They fill TRANSLATIONS.
 from distnn.interop.onnx.generalizing import BATCH, LENGTH, Size, generalize
 from distnn.interop.onnx.graph import OPSET, TRANSLATIONS, Graph, Node
 from distnn.interop.onnx.probing import trace_probes
 from distnn.interop.onnx.recording import Refusal, Trace
+from distnn.interop.onnx.transforms import WithTransforms
 from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
@@ -24,10 +26,11 @@ _EXAMPLE_ROWS = 8
 
 
 def export_onnx(model: Module, example: Any, path: storage.Location, *, dynamic_length: bool = False) -> None:
-    """Writes what `model` computes in evaluation mode to a path or URI, as an ONNX graph for any number of rows.
+    """Writes what `model.predict` computes to a path or URI, as an ONNX graph for any number of rows.
 
     `example` is one or more rows, as `model.predict` takes them: an array, or a tuple of them for several inputs. With
-    `dynamic_length`, axis 1 of the sequences may also be shorter than the example's.
+    `dynamic_length`, axis 1 of the sequences may also be shorter than the example's. If the model was trained with
+    `DecodeImage`, the graph's input is the pixels that it gives.
     """
     onnx = require("onnx", "onnx", "export_onnx")
     if not isinstance(model, Module):
@@ -35,13 +38,17 @@ def export_onnx(model: Module, example: Any, path: storage.Location, *, dynamic_
     if any(isinstance(layer, TorchModule) for layer in model.modules()):
         raise ValueError("A TorchModule's ops are PyTorch's. Export its `module` with torch.onnx.export.")
     columns = example if isinstance(example, tuple) else (example,)
+    for step in model.predict_transform[:1]:
+        if type(step) is DecodeImage and len(columns[0]) and isinstance(columns[0][0], bytes):
+            columns = (step(columns[0][:_EXAMPLE_ROWS]),)
     shapes = [np.shape(column) for column in columns]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(f"The example's inputs need equally many rows, one or more, but have the shapes {shapes}.")
     inputs = list(map(_first_rows, columns))
     names = ["input"] if len(inputs) == 1 else [f"input_{place}" for place in range(len(inputs))]
     try:
-        trace = generalize(trace_probes(model, inputs, shapes[0][0], dynamic_length))
+        whole = WithTransforms(model) if model.predict_transform else model
+        trace = generalize(trace_probes(whole, inputs, shapes[0][0], dynamic_length))
         graph = _translate(trace, names, model)
     except Refusal as refusal:
         raise ValueError(f"Cannot export {type(model).__name__} to ONNX, as {refusal}.") from refusal
