@@ -22,6 +22,7 @@ def read_known(
     wanted: Mapping[str, str | None],
     orders: Sequence[Sequence[str]],
     width: int | None = None,
+    label: str | None = None,
 ) -> tuple[Table, Typed]:
     """`wanted` is as in `choose_readings`, and the typed columns go by its names, however the file spells them.
 
@@ -39,7 +40,7 @@ def read_known(
             f"{len(orders[0])}. Name them with --columns."
         )
     own = {name: table.find(name, by_number=False) for name in wanted}
-    typed = with_types(table, {own[name]: family for name, family in wanted.items()})
+    typed = with_types(table, {own[name]: family for name, family in wanted.items()}, label=label and own[label])
     return table, typed._replace(columns={name: typed.columns[own[name]] for name in wanted})
 
 

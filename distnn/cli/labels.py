@@ -2,15 +2,16 @@
 
 import logging
 import math
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.cli.names import listed, quoted, shown
+from distnn.data.table import forms
 
 MAX_CLASSES = 10_000
 
@@ -36,8 +37,8 @@ def labelled(frame: DataFrame, label: str, place: str) -> DataFrame:
     return frame.where(present)
 
 
-def find_classes(frame: DataFrame, label: str, task: str | None) -> list[Any] | None:
-    """The label's values, or None if it is to be regressed."""
+def find_classes(frame: DataFrame, label: str, task: str | None, as_written: bool = False) -> list[Any] | None:
+    """The label's values, or None if it is to be regressed. Unless `as_written`, "NA" must not be among them."""
     kind = frame.schema[label].dataType
     if not isinstance(kind, T.NumericType) and (
         task == "regress" or not isinstance(kind, T.StringType | T.BooleanType)
@@ -45,9 +46,15 @@ def find_classes(frame: DataFrame, label: str, task: str | None) -> list[Any] | 
         raise ValueError(f"Cannot {task or 'predict'} {label!r}, which holds values of type {kind.simpleString()}.")
     if task == "regress":
         return None
-    values = _distinct(frame, label)
+    counts = _counts(frame, label)
+    values = list(counts)
     fractions = [value for value in values if not isinstance(value, str) and value % 1]
     if task is None and isinstance(kind, T.NumericType) and (fractions or len(values) > _MOST_NUMBERED_CLASSES):
+        if not fractions and _may_be_codes(counts):
+            raise ValueError(
+                f"The label {label!r} has {len(values):,} whole numbers, from {values[0]} to {values[-1]}, which may "
+                "be classes or amounts. Pass --task classify or --task regress."
+            )
         return None
     if fractions:
         raise ValueError(
@@ -56,18 +63,25 @@ def find_classes(frame: DataFrame, label: str, task: str | None) -> list[Any] | 
         )
     if len(values) > MAX_CLASSES:
         raise ValueError(f"The label {label!r} has over {MAX_CLASSES:,} values, too many for classes. Is it an id?")
+    if not as_written and (word := next((value for value in values if value in forms.MISSING_WORDS), None)):
+        raise ValueError(
+            f"The label {label!r} is {word!r} in {counts[word]:,} rows. If that is a class, pass --categorical "
+            f"{label!r}. If it means that they have no label, pass --na {word}."
+        )
     if len(values) < 2:
         raise ValueError(f"The label {label!r} is {shown(values[0])} in every row. There is nothing to learn.")
-    warn_of_lookalikes(label, values)
     return values
 
 
-def warn_of_lookalikes(column: str, values: Iterable[Any]) -> None:
-    first: dict[str, Any] = {}
-    for value in values:
-        if (other := first.setdefault(_plain(value), value)) != value:
-            logger.warning(f"Column {column!r} has both {shown(other)} and {shown(value)}, which count as two values.")
-            return
+def _may_be_codes(counts: dict[Any, int]) -> bool:
+    """Amounts seldom repeat, or else they fill a range whose ends thin out, as counts and ages do."""
+    values, rows = np.array(list(counts), float), np.array(list(counts.values()))
+    if len(values) > MAX_CLASSES or rows.mean() < 3:
+        return False
+    has_gaps = np.median(np.diff(values)) > 1
+    has_fixed_width = values[0] >= 100 and len(str(int(values[0]))) == len(str(int(values[-1])))
+    is_numbering = values[0] in (0, 1) and rows[len(rows) * 3 // 4 :].mean() >= rows.mean() / 2
+    return bool(has_gaps or has_fixed_width or is_numbering)
 
 
 def class_index(frame: DataFrame, label: str, classes: Sequence[Any], place: str) -> Column:
@@ -75,12 +89,15 @@ def class_index(frame: DataFrame, label: str, classes: Sequence[Any], place: str
     exact = {value: index for index, value in enumerate(classes)}
     alike: dict[str, list[int]] = {}
     for index, value in enumerate(classes):
-        alike.setdefault(_plain(value), []).append(index)
+        alike.setdefault(forms.fold(str(value)), []).append(index)
     pairs, respelled = [], []
-    for value in _distinct(frame, label):
-        found = [exact[value]] if value in exact else alike.get(_plain(value), [])
+    for value in _counts(frame, label):
+        found = [exact[value]] if value in exact else alike.get(forms.fold(str(value)), [])
         if len(found) != 1:
-            raise ValueError(f"{place} has the label {shown(value)}, but the model's classes are {listed(classes)}.")
+            fix = f" If it means no label, pass --na {value}." if value in forms.MISSING_WORDS else ""
+            raise ValueError(
+                f"{place} has the label {shown(value)}, but the model's classes are {listed(classes)}.{fix}"
+            )
         pairs += [F.lit(value).cast(frame.schema[label].dataType), F.lit(found[0])]
         if str(value) != str(classes[found[0]]) and value not in exact:
             respelled.append(f"{shown(value)} as {shown(classes[found[0]])}")
@@ -89,9 +106,6 @@ def class_index(frame: DataFrame, label: str, classes: Sequence[Any], place: str
     return F.create_map(*pairs)[quoted(label)]
 
 
-def _distinct(frame: DataFrame, label: str) -> list[Any]:
-    return sorted(value for (value,) in frame.select(quoted(label)).distinct().limit(MAX_CLASSES + 1).collect())
-
-
-def _plain(value: Any) -> str:
-    return unicodedata.normalize("NFKC", str(value)).casefold().strip().removesuffix(".")
+def _counts(frame: DataFrame, label: str) -> dict[Any, int]:
+    """How many rows have each value, in the values' order."""
+    return dict(sorted(frame.groupBy(quoted(label)).count().limit(MAX_CLASSES + 1).collect()))

@@ -65,7 +65,7 @@ class Scorer:
         orders = [note.columns, [name for name in note.columns if name != stage.label_col]] if note.columns else []
         width = next((each.size for each in self._encodings.values() if isinstance(each, Vector)), None)
         dialect = replace(dialect, missing=(*dialect.missing, *note.missing), earlier_marks=tuple(note.decimal_marks))
-        table, typed = read_known(spark, source, dialect, wanted, orders, width)
+        table, typed = read_known(spark, source, dialect, wanted, orders, width, label)
         self._warn_of_new_categories(typed)
 
         inputs = {name: typed.columns[name] for name in stage.features}
@@ -86,15 +86,18 @@ class Scorer:
         return Scored(frame.withColumnRenamed("features", self.stage.features[0]), own, own)
 
     def _warn_of_new_categories(self, typed: Typed) -> None:
-        """A category that is spelled another way than in training would otherwise go unnoticed."""
-        known = {name: each for name, each in self._encodings.items() if isinstance(each, Category) and each.complete}
+        """A category that has been renamed since training would otherwise go unnoticed."""
+        known = {name: each for name, each in self._encodings.items() if isinstance(each, Category) and each.values}
         if not known:
             return
         ship_distnn(typed.frame.sparkSession)
         new = typed.frame.select(*(typed.columns[name] for name in known))
         new = new.mapInArrow(functools.partial(_new_values, known), "name string, cells long, example string")
         for name, count, example in sorted(new.groupBy("name").agg(F.sum("cells"), F.min("example")).collect()):
-            logger.warning(f"Column {name!r} has values unseen in training, such as {shown(example)} ({count:,} rows).")
+            logger.warning(
+                f"Column {name!r} has values that were rare or unseen in training, such as {shown(example)} "
+                f"({count:,} rows)."
+            )
 
 
 def _family(encoding: Any) -> str | None:

@@ -11,12 +11,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distnn.cli import cells
-from distnn.cli.cells import Reading, Tally
 from distnn.cli.csv.reader import RAGGED, rows_in_a_cell
 from distnn.cli.kinds import choose_readings
 from distnn.cli.names import shown
 from distnn.cli.read import Table
+from distnn.data.table import forms
+from distnn.data.table.forms import MISSING, MISSING_WORDS, Reading, Tally
 from distnn.spark.shipping import ship_distnn
 
 logger = logging.getLogger("distnn")
@@ -49,13 +49,18 @@ class _Conversion(NamedTuple):
 
     def apply(self, batch: pa.RecordBatch) -> pa.Array:
         try:
-            return cells.convert(cells.clean(batch.column(self.column), self.missing), self.reading)
+            return forms.convert(forms.clean(batch.column(self.column), self.missing), self.reading)
         except ValueError as error:
             raise ValueError(f"{self.subject} cannot be read: {error}. Correct it, or pass it to --na.") from None
 
 
-def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[str, str] | None = None) -> Typed:
-    """The arguments are as in `choose_readings`. Parquet's types are believed, unless the model needs others."""
+def with_types(
+    table: Table, wanted: Mapping[str, str | None], problems: dict[str, str] | None = None, label: str | None = None
+) -> Typed:
+    """The arguments are as in `choose_readings`. Parquet's types are believed, unless the model needs others.
+
+    In a `label` of text, words such as "NA" are kept, as they may be classes.
+    """
     frame, columns = table.frame, {name: table.columns[name] for name in wanted}
     types = {field.name: field.dataType for field in frame.schema}
     texts = {name: column for name, column in columns.items() if isinstance(types[column], T.StringType)}
@@ -67,13 +72,16 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
     if not texts:
         return _without_missing(Typed(frame, columns), table.dialect.missing)
     ship_distnn(frame.sparkSession)
-    forms = _survey(table, texts)
-    readings = choose_readings(forms, wanted, table.dialect, table.source.place, problems)
+    found = _survey(table, texts)
+    readings = choose_readings(found, wanted, table.dialect, table.source.place, problems)
 
     def conversions() -> dict[str, _Conversion]:
-        place, missing = table.source.place, table.dialect.missing
+        place, missing = table.source.place, {name: [*MISSING, *table.dialect.missing] for name in texts}
+        if label in texts and readings[label].kind == "text":
+            missing[label] = [*(set(MISSING) - set(MISSING_WORDS)), *table.dialect.missing]
         return {
-            name: _Conversion(texts[name], readings[name], f"Column {name!r} of {place}", missing) for name in texts
+            name: _Conversion(texts[name], readings[name], f"Column {name!r} of {place}", missing[name])
+            for name in texts
         }
 
     if problems is not None:  # 30 February has the form of a date, so only converting it finds the fault.
@@ -86,7 +94,7 @@ def with_types(table: Table, wanted: Mapping[str, str | None], problems: dict[st
     added = [T.StructField(f"{texts[name]}t", _SPARK_TYPES[readings[name].kind]) for name in texts]
     frame = frame.mapInArrow(functools.partial(_convert, conversions()), T.StructType([*frame.schema, *added]))
     columns |= {name: f"{column}t" for name, column in texts.items()}
-    empty = [name for name in texts if not forms[name]]
+    empty = [name for name in texts if not found[name]]
     marks = sorted({reading.style for reading in readings.values() if reading.style and reading.kind == "number"})
     return _without_missing(Typed(frame, columns, empty, marks), table.dialect.missing)
 
@@ -129,7 +137,7 @@ def _survey(table: Table, texts: Mapping[str, str]) -> dict[str, dict[str, Tally
         else []
     )
     checked = table.frame.select(*texts.values(), *faults)
-    tally = functools.partial(_tally, table.dialect.missing)
+    tally = functools.partial(_tally, [*MISSING, *table.dialect.missing])
     tallies = checked.mapInArrow(tally, "name string, form string, cells long, example string")
     found: dict[str, dict[str, Tally]] = {column: {} for column in checked.columns}
     for column, form, *total in tallies.groupBy("name", "form").agg(F.sum("cells"), F.min("example")).collect():
@@ -154,7 +162,7 @@ def _tally(missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
         rows = [
             {"name": name, "form": form, "cells": tally.cells, "example": tally.example[:200]}
             for name, column in zip(batch.schema.names, batch.columns)
-            for form, tally in cells.tally(column if name == RAGGED else cells.clean(column, missing)).items()
+            for form, tally in forms.tally(column if name == RAGGED else forms.clean(column, missing)).items()
         ]
         if rows:
             yield pa.RecordBatch.from_pylist(rows)

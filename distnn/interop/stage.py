@@ -13,7 +13,8 @@ from distnn.data.columns import DataError
 from distnn.data.local import plain_errors
 from distnn.data.table.cells import Columns
 from distnn.data.table.encoder import Encoder, PlainColumns, chunks
-from distnn.data.table.from_pandas import to_arrow
+from distnn.data.table.encodings import Time
+from distnn.data.table.from_pandas import check_time_zone, to_arrow
 from distnn.data.table.targets import Classes, Target
 from distnn.data.values import flat
 from distnn.nn.module import Module
@@ -70,7 +71,11 @@ class FittedStage:
         if not isinstance(frame, pd.DataFrame):
             raise TypeError(f"A stage scores a pandas DataFrame, not a {type(frame).__name__}.")
         with plain_errors():
-            scores = self._score([to_arrow(frame, name) for name in self.features])
+            arrays = [to_arrow(frame, name) for name in self.features]
+            for encoding, array in zip(getattr(self._encoder, "encodings", ()), arrays):
+                if isinstance(encoding, Time):
+                    check_time_zone(encoding, array)
+            scores = self._score(arrays)
         results = dict(zip((part.name for part in scores.type), scores.flatten()))
         columns = {name: results[result].to_numpy(zero_copy_only=False) for result, name in self._output_cols.items()}
         return pd.DataFrame(columns, frame.index), scores.is_valid().to_numpy(zero_copy_only=False)

@@ -20,7 +20,7 @@ from xxhash import xxh3_128_digest
 from distnn import storage
 from distnn.data.batch import Transform
 from distnn.data.table.encoder import Encoder, PlainColumns, TableEncoder
-from distnn.data.table.encodings import ENCODINGS
+from distnn.data.table.encodings import ENCODINGS, digests
 from distnn.data.table.scale import Scale
 from distnn.data.table.targets import Classes, Quantity
 from distnn.interop import model_file
@@ -31,7 +31,7 @@ from distnn.nn.module import Module
 
 Part = tuple[str, int, bytes]
 
-VERSION = 1
+VERSION = 2
 FOLDER = "data"
 SCHEMA = pa.schema([("name", pa.string()), ("part", pa.int32()), ("content", pa.binary())])
 
@@ -106,13 +106,23 @@ def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
     if _DESCRIPTION not in files:
         raise ValueError("it is not one of distnn's stages, or was not saved to the end")
     description = json.loads(files[_DESCRIPTION].getvalue())
-    if description["version"] != VERSION:
+    if description["version"] not in range(1, VERSION + 1):
         raise ValueError(
             f"it has format version {description['version']!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
         )
     if xxh3_128_digest(files[_DESCRIPTION].getvalue()) != files[_CHECKSUM].getvalue():
         raise ValueError("it is damaged (its checksum does not match)")
+    if description["version"] == 1:
+        _migrate_categories(description.get("encoder", {}).get("encodings", []))
     return description, model_file.from_file(io.BytesIO(files[_NETWORK].getvalue())) if _NETWORK in files else None
+
+
+def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
+    """Version 1 listed the rare values after those with an embedding."""
+    for each in encodings:
+        if each["kind"] == "Category":
+            values, learned = each["values"], each.pop("learned")
+            each |= {"values": values[:learned], "rare": digests(values[learned:]) if each.pop("complete") else None}
 
 
 def parts_of(stage: FittedStage, **more: Any) -> list[Part]:

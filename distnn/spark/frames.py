@@ -40,7 +40,7 @@ def select_columns(
     return roles, [plain_column(fields[name]).alias(f"column{index}") for index, name in enumerate(roles.names)]
 
 
-def _column(name: str) -> Column:
+def quoted(name: str) -> Column:
     """The column with this very name, dots and backticks included."""
     return F.col("`" + name.replace("`", "``") + "`")
 
@@ -86,5 +86,5 @@ def is_vector(kind: T.DataType) -> bool:
 
 
 def plain_column(field: T.StructField) -> Column:
-    column = _column(field.name)
+    column = quoted(field.name)
     return F.unwrap_udt(column) if isinstance(field.dataType, T.UserDefinedType) else column

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pyspark import StorageLevel
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.data.table.cells import Kind
 from distnn.data.table.survey import TableRoles
-from distnn.spark.frames import find_field, is_vector, plain_column, select_columns
+from distnn.spark.frames import find_field, is_vector, plain_column, quoted, select_columns
 
 
 def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
@@ -26,7 +30,7 @@ def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
     if weight:
         _check_type(weight, "weightCol", T.NumericType, "numbers")
     codes = [find_field(df, name, "categoricalCols") for name in stage.getCategoricalCols()]
-    if strays := [field.name for field in codes if field not in fields]:
+    if strays := [field.name for field in codes if field not in (*fields, label)]:
         raise ValueError(f"categoricalCols has {strays}, which featuresCol does not. Add them there.")
     own_network = stage.getModel() is not None
     for field in fields if own_network else ():
@@ -39,6 +43,7 @@ def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
         stage.getHandleInvalid(),
         _time_zone(df),
         origin_of(df, [field.name for field in fields]) if own_network else None,
+        frozenset(field.name for field in codes),
     )
 
 
@@ -52,13 +57,24 @@ def columns_of(df: DataFrame, names: Sequence[str], argument: str = "featuresCol
     return [plain_column(find_field(df, name, argument)).alias(f"column{index}") for index, name in enumerate(names)]
 
 
-def split_validation(df: DataFrame, indicator: str | None) -> tuple[DataFrame, DataFrame | None]:
+@contextlib.contextmanager
+def split_validation(
+    df: DataFrame, roles: TableRoles, indicator: str | None
+) -> Iterator[tuple[DataFrame, DataFrame | None]]:
+    """The training and validation rows. The indicator may be random, so it is computed once, and kept for the block."""
     if not indicator:
-        return df, None
+        yield df, None
+        return
     field = find_field(df, indicator, "validationIndicatorCol")
     _check_type(field, "validationIndicatorCol", T.BooleanType, "booleans")
-    held_out = plain_column(field).eqNullSafe(True)
-    return df.where(~held_out), df.where(held_out)
+    flag = f"held_out_{uuid.uuid4().hex}"
+    marked = F.when(plain_column(field), F.lit(flag))  # Its own text gives each fit a plan, and so a cache, of its own.
+    rows = df.select(*map(quoted, roles.names), marked.alias(flag)).persist(StorageLevel.DISK_ONLY)
+    try:
+        yield rows.where(F.isnull(flag)), rows.where(~F.isnull(flag))
+    finally:
+        with contextlib.suppress(Exception):  # A stopped context must not hide the error that it caused.
+            rows.unpersist()
 
 
 def label_type(field: T.StructField) -> type:

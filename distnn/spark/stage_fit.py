@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import logging
 import re
 from typing import Any
 
@@ -34,8 +33,6 @@ from distnn.train import defaults, snapshot
 from distnn.train.history import History
 from distnn.train.recipe import as_list
 
-logger = logging.getLogger("distnn")
-
 _FOR_BUILT_NETWORKS = ("hiddenLayers", "dropout", "categoricalCols", "maxCategories")
 _FOR_OWN_NETWORKS = ("inputShape", "transforms", "augment")
 _SET_BY_PARAMS = {"batch_size", "replicas", "seed", "transform", "augment", "checkpoint_dir"}
@@ -44,12 +41,22 @@ _SET_BY_PARAMS = {"batch_size", "replicas", "seed", "transform", "augment", "che
 def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage, History]:
     _check_settings(stage, df)
     roles, output_cols = table_roles(df, stage, classifies), stage._output_cols()
-    training, validation = split_validation(df, stage.getValidationIndicatorCol())
+    with split_validation(df, roles, stage.getValidationIndicatorCol()) as (training, validation):
+        return _fit(stage, training, validation, roles, output_cols)
+
+
+def _fit(
+    stage: Any, training: DataFrame, validation: DataFrame | None, roles: TableRoles, output_cols: dict[str, str]
+) -> tuple[FittedStage, History]:
+    classifies = roles.label_kind == "category"
     with plain_errors():
-        found = everything = stage_rows.survey(training, roles, "training")
+        found = stage_rows.survey(training, roles, "training")
+        if (reread := found.with_text_read(roles)) != roles:
+            roles, found = reread, stage_rows.survey(training, reread, "training")
+        everything = found
         if validation is not None:
             everything = found.merge(stage_rows.survey(validation, roles, "validation"))
-        target = _classes(stage, df, roles, everything) if classifies else _quantity(stage, roles, found)
+        target = _classes(stage, training, roles, everything) if classifies else _quantity(stage, roles, found)
         if stage.getModel() is None:
             network, encoder = _built_network(stage, training, roles, found, target)
         else:
@@ -63,9 +70,9 @@ def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage,
         loss = network.loss
 
     batch_size = stage.getBatchSize() or defaults.batch_size(found.rows)
-    epochs = stage.getEpochs() or defaults.epochs(found.rows, batch_size)
+    epochs = stage.getEpochs() or defaults.epochs(found.rows, found.copies, batch_size)
     decay = stage.getWeightDecay()
-    decay = defaults.weight_decay(network, found.rows) if decay is None else decay
+    decay = defaults.weight_decay(network, found.copies) if decay is None else decay
     options = {"metrics": _metrics(target), **(stage.getTrainerOptions() or {})}
     if validation is not None:
         options["callbacks"] = [*as_list(options.get("callbacks")), EarlyStopping(patience=stage.getPatience())]
@@ -102,6 +109,8 @@ def _check_settings(stage: Any, df: DataFrame) -> None:
     given = stage._changed()
     if stage.getModel() is None and (unused := given.intersection(_FOR_OWN_NETWORKS)):
         raise ValueError(f"{min(unused)} applies to a network of your own. Pass one as model=, or leave it out.")
+    if stage.getCategoricalCols() == [stage.getLabelCol()]:
+        given.discard("categoricalCols")
     if stage.getModel() is not None and (unused := given.intersection(_FOR_BUILT_NETWORKS)):
         raise ValueError(f"{min(unused)} shapes the network that is built from the columns. With model=, leave it out.")
     if "patience" in given and not stage.getValidationIndicatorCol():
@@ -118,6 +127,8 @@ def _classes(stage: Any, df: DataFrame, roles: TableRoles, found: Survey) -> Cla
     classes = Classes.of(roles.label, found.sketches[roles.label].counts, label_type(field), least_count)
     if classes.outputs < 2:
         raise DataError(f"Column '{roles.label}' holds only the label {classes.values[0]!r}. A classifier needs two.")
+    if roles.label not in roles.codes:
+        classes.check_spellings()
     return classes
 
 
@@ -131,13 +142,6 @@ def _built_network(stage: Any, df: DataFrame, roles: TableRoles, found: Survey, 
     encoder, ramp_means = found.encoder(roles, stage.getMaxCategories(), frequent)
     if not (encoder.number_count or encoder.id_counts or encoder.wide_sizes):
         raise DataError(f"The features {encoder.names} are empty, or the same in every row. There is nothing to learn.")
-    for name in found.numbers_as_text(roles):
-        if name.lower() not in map(str.lower, stage.getCategoricalCols()):
-            logger.warning(
-                "Column '%s' holds numbers as strings, which are taken for categories. "
-                "Cast it to double if they are quantities, or list it in categoricalCols if they are codes.",
-                name,
-            )
     inputs = encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes
     with drawing_from(stage.getSeed()):
         return TabularNetwork(*inputs, stage.getHiddenLayers(), stage.getDropout(), target.outputs), encoder
@@ -175,8 +179,9 @@ def _own_network(
 def _class_loss(stage: Any, classes: Classes, found: Survey) -> nn.Loss:
     weights, texts = stage.getClassWeight(), classes.texts.to_pylist()
     if weights == "balanced":
-        counts = found.sketches[classes.name].counts
-        weights = [found.rows / (len(counts) * counts[text]) if counts[text] else 1.0 for text in texts]
+        sums = found.class_weights or found.sketches[classes.name].counts
+        share = sum(sums.values()) / len(sums)
+        weights = [float(share / sums[text]) if sums[text] else 1.0 for text in texts]
     elif isinstance(weights, dict):
         if strays := sorted(weights.keys() - texts):
             raise DataError(f"classWeight has the label {strays[0]!r}, but the labels are {classes.values!r:.200}.")

@@ -21,6 +21,7 @@ from distnn.data.summary import no_rows
 from distnn.data.table import cells
 from distnn.data.table.cells import Columns
 from distnn.data.table.encoder import Encoder, TableEncoder
+from distnn.data.table.sketches import count_values
 from distnn.data.table.survey import Survey, TableRoles
 from distnn.data.table.targets import Classes, Target
 from distnn.data.values import Values
@@ -119,7 +120,7 @@ def _merge(first: Outcome, second: Outcome) -> Outcome:
 def _count(roles: TableRoles, names: list[str], batches: Iterable[Columns]) -> Iterator[pa.RecordBatch]:
     for columns in map(roles.usable, batches):
         for place, name in enumerate(names):
-            values, rows = cells.categories(name, columns[name]).drop_null().value_counts().flatten()
+            values, rows = count_values(cells.categories(name, columns[name]), roles.copies(columns))
             places = pa.array(np.full(len(rows), place, np.int32))
             yield pa.record_batch([places, values, rows], names=["place", "value", "rows"])
 

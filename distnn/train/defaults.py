@@ -16,9 +16,9 @@ def batch_size(rows: int) -> int:
     return min(max(2 ** int(math.log2(2 * math.sqrt(rows))), 32), 4096)
 
 
-def epochs(rows: int, batch_size: int) -> int:
-    """Enough for as many steps as rows, or a thousand."""
-    return max(4, math.ceil(min(rows, 1000) / math.ceil(rows / batch_size)))
+def epochs(rows: int, copies: int, batch_size: int) -> int:
+    """Enough for as many steps as the rows have copies by their weights, or a thousand."""
+    return max(4, math.ceil(min(copies, 1000) / math.ceil(rows / batch_size)))
 
 
 def weight_decay(network: Module, rows: int) -> float:

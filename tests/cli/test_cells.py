@@ -6,16 +6,17 @@ from datetime import date, datetime, timezone
 import pyarrow as pa
 import pytest
 
-from distnn.cli import cells
 from distnn.cli.kinds import choose_readings
 from distnn.cli.options import Dialect
+from distnn.data.table import forms
 
 
 def read(texts, beside=(), wanted=None, separator=",", **options):
     dialect = Dialect(separator=separator, **options)
-    own, other = (cells.clean(pa.array(column, pa.string()), dialect.missing) for column in (texts, beside))
-    forms = {"x": cells.tally(own), "y": cells.tally(other)}
-    return cells.convert(own, choose_readings(forms, {"x": wanted, "y": None}, dialect, "the file")["x"]).to_pylist()
+    missing = [*forms.MISSING, *dialect.missing]
+    own, other = (forms.clean(pa.array(column, pa.string()), missing) for column in (texts, beside))
+    found = {"x": forms.tally(own), "y": forms.tally(other)}
+    return forms.convert(own, choose_readings(found, {"x": wanted, "y": None}, dialect, "the file")["x"]).to_pylist()
 
 
 def utc(*parts):
@@ -87,16 +88,6 @@ def test_what_is_in_doubt_is_named(texts, options, message):
         read(texts, **options)
 
 
-@pytest.mark.parametrize("text", ["12 years", "R$ 5,20", "kr. 5", "<5", "5+", "'123", '="007"', "70 m²"])
-def test_amounts_with_words_or_signs_are_not_silently_categories(caplog, text):
-    assert read([text]) == [text] and "write bare numbers" in caplog.text
-
-
-@pytest.mark.parametrize("text", ["A1", "10-19", "<=50K", "1st-4th"])
-def test_codes_are_categories_without_a_warning(caplog, text):
-    assert read([text]) == [text] and not caplog.text
-
-
-def test_numbers_among_words_are_not_silent(caplog):
-    assert read(["1", "a", "b"]) == ["1", "a", "b"]
-    assert "its numbers, such as 1, are categories" in caplog.text
+@pytest.mark.parametrize("text", ["A1", "10-19", "<=50K", "1st-4th", "12 years"])
+def test_codes_and_words_stay_text(text):
+    assert read([text]) == [text]

@@ -1,6 +1,7 @@
 """The commands on tables, as a user runs them."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 from sklearn import metrics
 
-from distnn.cli import main
+from distnn.cli import labels, main
 from distnn.cli.model_folder import Note, load_note
 from distnn.cli.output import write
 from distnn.interop import load_stage
@@ -116,6 +117,51 @@ def test_the_labels_1_and_2_are_two_classes_and_codes_are_taken_without_a_warnin
 def test_a_bad_label_or_weight_is_named_in_the_commands_terms(distnn, options, message):
     Path("a.csv").write_text("size,gaps,same\n1.5,1,1\n2,,1\n")
     assert message in distnn("train", "a.csv", "--out", "model", *options.split(), fails=True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["EU", "NA", "APAC"], "is 'NA' in 10 rows. If that is a class, pass --categorical 'label'. If .* --na NA"),
+        (["Yes", "yes ", "no"], "labels 'Yes', 'yes', which look like one class.*--categorical"),
+        (range(101, 999, 37), "25 whole numbers, from 101 to 989.*--task classify or --task regress"),
+    ],
+)
+def test_a_label_that_can_be_read_in_two_ways_is_refused(distnn, labels, message):
+    pd.DataFrame({"x": 0.5, "label": [*labels] * 10}).to_csv("a.csv", index=False)
+    assert re.search(message, distnn("train", "a.csv", "--out", "model", fails=True))
+
+
+@pytest.mark.parametrize(
+    ("draw", "are_codes"),
+    [
+        (lambda rng: rng.integers(700, 725, 900), True),
+        (lambda rng: rng.integers(1, 27, 900), True),
+        (lambda rng: rng.integers(18, 80, 900), False),
+        (lambda rng: rng.geometric(0.1, 900), False),
+        (lambda rng: rng.integers(1000, 9000, 900), False),
+    ],
+)
+def test_whole_numbers_that_may_be_codes(draw, are_codes):
+    assert labels._may_be_codes(dict(zip(*np.unique(draw(np.random.default_rng(0)), return_counts=True)))) == are_codes
+
+
+@pytest.mark.slow
+def test_na_is_a_class_or_no_label_as_the_user_says(distnn):
+    pd.DataFrame({"x": [0.5, 1.5, 2.5] * 30, "label": ["EU", "NA", "APAC"] * 30}).to_csv("a.csv", index=False)
+    for options, rows in (("--categorical", "label"), 90), (("--na", "NA"), 60):
+        distnn("train", "a.csv", "--out", "model", "--overwrite", *options, *QUICK)
+        scores = json.loads(distnn("evaluate", "model", "a.csv", "--json").splitlines()[-1])
+        assert (scores["rows"], scores["accuracy"]) == (rows, 1)
+
+
+def test_a_column_that_only_numbers_the_rows_is_no_feature(distnn):
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    ids = {"n": rows, "kept": np.sort(rng.permutation(400)[:200]), "orderId": np.sort(rng.integers(10**9, size=200))}
+    features = {"age": rng.integers(18, 80, 200), "date": 45_000 + rows, "pay": rng.permutation(10**5)[:200]}
+    pd.DataFrame(ids | features | {"label": rows > 99}).to_csv("a.csv", index=False)
+    distnn("train", "a.csv", "--out", "model", "--epochs", 1, "--replicas", 1)
+    assert load_stage("model").features == list(features)
 
 
 def test_inspect(distnn, model):

@@ -26,8 +26,12 @@ def kind_of(array):
 
 
 def roles_of(columns, classifies=True, codes=(), **settings):
-    features = {name: "category" if name in codes else kind_of(columns[name]) for name in columns if name != "label"}
-    return TableRoles(features, "label", "category" if classifies else "number", **settings)
+    features = {
+        name: "category" if name in codes else kind_of(columns[name])
+        for name in columns
+        if name not in ("label", settings.get("weight"))
+    }
+    return TableRoles(features, "label", "category" if classifies else "number", codes=frozenset(codes), **settings)
 
 
 def survey(columns, roles, groups=None):
@@ -39,12 +43,14 @@ def survey(columns, roles, groups=None):
 def encoder_of(columns, groups=None, max_categories=10_000, **settings):
     columns = {**columns, "label": pa.array([0] * len(next(iter(columns.values()))))}
     roles = roles_of(columns, **settings)
+    roles = survey(columns, roles, groups).with_text_read(roles)
     return survey(columns, roles, groups).encoder(roles, max_categories, {})[0]
 
 
 def fit_locally(frame, classifies=True, epochs=None, replicas=1, **settings):
     columns = {name: to_arrow(frame, name) for name in frame.columns}
     roles = roles_of(columns, classifies, **settings)
+    roles = survey(columns, roles).with_text_read(roles)
     found, columns = survey(columns, roles), roles.usable(columns)
     encoder, ramp_means = found.encoder(roles, 10_000, {})
     labels, kind = found.sketches["label"], type(columns["label"][0].as_py())
@@ -53,7 +59,7 @@ def fit_locally(frame, classifies=True, epochs=None, replicas=1, **settings):
     with drawing_from(0):
         network = TabularNetwork(*inputs, defaults.HIDDEN_LAYERS, defaults.DROPOUT, target.outputs)
     batch_size = defaults.batch_size(found.rows)
-    epochs = epochs or defaults.epochs(found.rows, batch_size)
+    epochs = epochs or defaults.epochs(found.rows, found.copies, batch_size)
     optimizer = defaults.optimizer(network, defaults.LEARNING_RATE, defaults.weight_decay(network, found.rows), epochs)
     loss = nn.CrossEntropyLoss() if classifies else nn.MSELoss()
     trainer = Trainer(network, loss, optimizer, batch_size=batch_size, replicas=replicas, progress=False)

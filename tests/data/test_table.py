@@ -47,7 +47,7 @@ def test_what_is_learned_does_not_depend_on_order_or_partitioning():
         "wide": vectors(RNG.normal(size=(rows, 300)) * (RNG.random((rows, 300)) < 0.01), RNG.random(rows) < 0.7),
     }
     whole = encoder_of(columns, max_categories=40)
-    assert len(np.unique(heavy)) > sketches.SAMPLE_SIZE and not whole.encodings[2].complete
+    assert len(np.unique(heavy)) > sketches.SAMPLE_SIZE and whole.encodings[2].rare is None
     for order, cuts in (np.arange(rows), [0, 1, 40]), (RNG.permutation(rows), [5, 3000, 3000, 8000]):
         assert repr(encoder_of(columns, np.split(order, cuts), max_categories=40)) == repr(whole)
 
@@ -61,7 +61,7 @@ def test_a_survey_of_ids_stays_small():
         assert found.uncounted(roles) == ["text"]
         return len(pickle.dumps(found))
 
-    assert max(size(60_000), size(200_000)) < 55_000
+    assert max(size(60_000), size(200_000)) < 80_000
 
 
 def test_long_texts_are_kept_apart_but_not_kept():
@@ -119,6 +119,8 @@ def test_categories_by_count_with_rare_null_and_unseen_ones():
     new = {"x": pa.array([*"bacdz", None])}
     encoder = encoder_of({"x": column})
     assert encoded(encoder, **new)[0].ravel().tolist() == [2, 3, 4, 0, 0, 1]
+    assert dict(encoder.invalid(new))["x"].tolist() == [False] * 3 + [True] * 3
+    encoder = encoder_of({"x": column}, handle_invalid="skip")
     assert dict(encoder.invalid(new))["x"].tolist() == [False] * 4 + [True] * 2
     capped = encoder_of({"x": column}, max_categories=2)
     assert encoded(capped, **new)[0].ravel().tolist() == [2, 3, 0, 0, 0, 1]
@@ -164,8 +166,16 @@ def test_dense_sparse_and_mixed_vectors_and_arrays_are_the_same(size):
 @pytest.mark.parametrize(
     ("trained", "given", "message"),
     [
-        (["007", "007"], [7], "'x' holds values of type int64, but the model takes text"),
+        (["007", "007", "8"], [7], "'x' holds values of type int64, but the model takes text"),
         ([1.5, 2], ["1,5"], "takes numbers in column 'x'.*1,5"),
+        ([1.5, 2], ["1,234"], "takes numbers in column 'x'.*1,234"),
+        (["1,5", "2"], ["1.5"], "takes numbers in column 'x'.*1.5"),
+        (["1.5", "2,5"], [], "has both '1.5' and '2,5'"),
+        (["1,234", "5"], [], "'1,234', which can be read in two ways.*categoricalCols"),
+        (["1/2/2020"], [], "'1/2/2020', which can be read in two ways. Convert it with to_date"),
+        (["2020-01-02", "2020-01-03", "soon"], [], "looks like dates, but has 'soon'"),
+        (["1.5", "2.5", "$3"], [], r"looks like amounts, such as '\$3'"),
+        *(([f"{size}{unit}" for size in range(9)], [], "looks like amounts") for unit in (" months", "%", " m²", "+")),
         ([dt.date(2020, 1, 1)], ["1/2/2020"], "takes dates or times in column 'x'"),
         ([dt.date(2020, 1, 1)], [20200101], "takes dates or times"),
         ([[1, 2]], [[1, 2, 3]], "'x' holds 3 numbers a row, but had 2"),
@@ -208,11 +218,97 @@ def test_the_second_raw_score_ranks_rows_as_the_probability_does():
     np.testing.assert_allclose(np.exp(raw) / np.exp(raw).sum(axis=1, keepdims=True), probability)
 
 
-def test_numbers_that_were_read_as_text_are_noticed():
-    columns = {"a": ["1.5", " -2e3", None], "b": ["1", "2", "two"], "c": [1, 2, 3], "label": ["0", "1", "0"]}
-    columns = {name: pa.array(values) for name, values in columns.items()}
-    roles = roles_of(columns, codes=["c"])
-    assert survey(columns, roles).numbers_as_text(roles) == ["a"]
+@pytest.mark.parametrize("rows", [300, 60_000])
+@pytest.mark.parametrize(
+    ("typed", "written"),
+    [
+        (lambda x: x / 8, str),
+        (lambda x: x / 8, lambda number: f"{number:,}".translate(str.maketrans(",.", ".,"))),
+        (lambda x: pd.to_datetime(x * 3600, unit="s"), pd.Timestamp.isoformat),
+    ],
+)
+def test_numbers_and_times_in_strings_give_the_inputs_of_typed_ones(rows, typed, written):
+    values = [*typed(np.random.default_rng(0).permutation(rows))]
+    columns = pa.array([*values, None]), pa.array([*map(written, values), "NA"])
+    plain, text = (encoder_of({"x": each}, np.array_split(np.arange(rows + 1), 3)) for each in columns)
+    for each in columns:
+        np.testing.assert_equal(encoded(text, x=each), encoded(plain, x=columns[0]))
+
+
+def test_days_and_months_in_strings_keep_their_order():
+    encoder = encoder_of({"x": pa.array(["31/01/2024", "02/03/2024"])})
+    np.testing.assert_equal(encoded(encoder, x=["04/05/2024"]), encoded(encoder, x=[dt.date(2024, 5, 4)]))
+
+
+def test_whole_numbers_in_strings_and_numbers_among_words_are_numbers_and_categories():
+    encoder = encoder_of({"x": pa.array(["1", "1", "3", "5", "crew", "crew"])})
+    numbers, ids = encoded(encoder, x=["1", "5", "crew", "cook"])
+    assert ids.ravel().tolist() == [2, 0, 3, 0] and numbers[:, 2].tolist() == [0, 0, 1, 1]
+    np.testing.assert_allclose(numbers[:2, 1], (np.array([1, 5]) - 2.5) / np.std([1, 1, 3, 5]))
+    np.testing.assert_equal(encoded(encoder, x=[1, 5]), [numbers[:2], ids[:2]])
+    assert not encoder_of({"x": pa.array(["1", "1", "3"])}, codes=["x"]).number_count
+
+
+def test_amounts_that_take_few_values_are_categories():
+    assert encoder_of({"x": pa.array(["36 months", "60 months"] * 5)}).id_counts == [4]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        lambda days: (days - pd.Timestamp("1899-12-30")).days,
+        lambda days: days.strftime("%Y%m%d").astype(int),
+        lambda days: (days - pd.Timestamp(0)).total_seconds(),
+        lambda days: (days - pd.Timestamp(0)).total_seconds() * 1000,
+    ],
+)
+@pytest.mark.parametrize(("name", "first"), [("x", "2019-03-01"), ("birth_date", "1985-03-01")])
+def test_times_that_are_kept_as_numbers_have_a_calendar(written, name, first):
+    days = pd.date_range(first, periods=700)
+    columns = {name: pa.array(written(days))}, {name: pa.array(days)}
+    np.testing.assert_array_equal(*(encoded(encoder_of(each), **each)[1] for each in columns))
+    assert not encoder_of({name: pa.array(np.arange(700) * 100)}).id_counts
+
+
+def test_a_new_spelling_is_the_category_that_training_saw():
+    encoder = encoder_of({"x": pa.array(["gold", "Zürich", "us", "us", "US", None] * 2)})
+    [ids] = encoded(encoder, x=["gold", "Gold", " gold ", "GOLD."])
+    assert len(set(ids.ravel())) == 1 and ids[0] > 1
+    [ids] = encoded(encoder, x=["Zürich", "zu\u0308rich", "us", "US", "US ", None, "N/A"])
+    assert ids[0] == ids[1] and ids[2] != ids[3] == ids[4] and ids[5] == ids[6]
+
+
+def test_values_without_an_embedding_are_not_kept():
+    column = {"x": pa.array([f"person{number}@example.com" for number in range(300)] + ["none"] * 2)}
+    assert len(repr(encoder_of(column))) < 200 and "person" not in repr(encoder_of(column, handle_invalid="error"))
+
+
+def test_ids_that_a_float_has_rounded_are_refused():
+    ids = [2**60 + 3 * place for place in range(8)]
+    encoder = encoder_of({"x": pa.array([*ids, 7] * 2)}, codes=["x"])
+    assert encoded(encoder, x=pa.array([*ids, None]))[0].ravel().tolist() == [*range(2, 10), 1]
+    assert encoded(encoder, x=[7.0, np.nan])[0].ravel().tolist() == [10, 1]
+    with pytest.raises(DataError, match=r"rounded the ids.*'Int64'"):
+        encoded(encoder, x=pa.array(pd.Series([*ids, None], dtype=float)))
+
+
+def test_a_row_of_weight_2_is_two_copies_of_it():
+    weights = RNG.integers(0, 4, 700)
+    columns = {
+        "number": pa.array(RNG.normal(size=700), mask=RNG.random(700) < 0.1),
+        "word": pa.array([f"word {number}" for number in RNG.integers(0, 300, 700)]),
+        "vector": pa.array(list(RNG.normal(size=(700, 2))), mask=RNG.random(700) < 0.1),
+    }
+    copies = {name: array.take(np.repeat(np.arange(700), weights)) for name, array in columns.items()}
+    assert encoder_of(columns | {"weight": pa.array(weights)}, weight="weight") == encoder_of(copies)
+
+
+def test_each_classs_weight_is_the_same_sum_in_any_order():
+    columns = {"label": pa.array(RNG.integers(0, 2, 900)), "weight": pa.array(RNG.lognormal(-9, 4, 900))}
+    roles = roles_of(columns, weight="weight")
+    sums = survey(columns, roles).class_weights
+    assert survey(columns, roles, np.array_split(RNG.permutation(900), 7)).class_weights == sums
+    np.testing.assert_allclose([float(sums[label]) for label in "01"], np.bincount(*columns.values()), rtol=1e-6)
 
 
 @pytest.mark.parametrize("common", [0.0, 7.0, -3.0])

@@ -126,7 +126,7 @@ def described(saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda saved, network: [*described(saved | {"version": 2}), network], "version 2, and this distnn reads 1"),
+        (lambda saved, network: [*described(saved | {"version": 3}), network], "version 3, and this distnn reads 2"),
         (lambda saved, network: [*described(saved | {"target": {"kind": "eval"}}), network], "damaged.*eval"),
         (lambda saved, network: [described(saved | {"features": []})[0], described(saved)[1], network], "checksum"),
         (lambda saved, network: [("stage.json", 0, b"{"), network], "damaged"),

@@ -1,6 +1,7 @@
 import datetime as dt
 import io
 import os
+import random
 import subprocess
 import sys
 from decimal import Decimal
@@ -21,7 +22,8 @@ from pyspark.sql import functions as F
 from sklearn.metrics import log_loss, roc_auc_score
 
 from distnn import data, manual_seed, models, nn
-from distnn.interop import TorchModule, load_stage
+from distnn.interop import TorchModule, load_stage, log_mlflow_model
+from distnn.metrics import Metric
 from distnn.spark import NeuralClassifier, NeuralClassifierModel, NeuralRegressor, NeuralRegressorModel
 from tests.data.tables import fit_locally
 
@@ -210,6 +212,7 @@ def test_mistakes_in_transform_that_need_no_job(fitted, df):
     [
         ("if(id = 5, null, 1)", {}, "'label' holds a null.*handleInvalid='skip'"),
         ("id % 2 + 0.5", {}, "label 0.5, which is not a whole number"),
+        ("element_at(array('Yes', 'yes ', 'no'), int(id % 3) + 1)", {}, "labels 'Yes', 'yes ', which look like one"),
         pytest.param("'a'", {}, "only the label 'a'", marks=slow),
         pytest.param("id % 2", {"handleInvalid": "error"}, "'x' holds a null", marks=slow),
         pytest.param("id % 2", {"classWeight": {2: 1}}, "classWeight has the label '2'", marks=slow),
@@ -232,7 +235,7 @@ def test_a_regressor_with_weights_validation_and_skipped_rows(df):
     model = NeuralRegressor(featuresCol=["dense", "colour"], labelCol="amount", epochs=200, **params).fit(rows)
     records = model.history.epochs
     assert len(records) == np.argmin([record["val_loss"] for record in records]) + 3 < 200
-    assert records[0]["samples"] == 2 * (ROWS * 4 // 5 - 1)
+    assert records[0]["samples"] == ROWS * 4 // 5 - 1
     assert RegressionEvaluator(labelCol="amount", metricName="r2").evaluate(model.transform(df)) > 0.8
 
 
@@ -300,6 +303,77 @@ def test_class_weights_move_the_probabilities_as_they_should(spark):
     for weights, rare in ("balanced", 0.5), ({"rare": 3}, 0.25):
         model = NeuralClassifier(featuresCol="x", classWeight=weights, batchSize=250).fit(df)
         assert model.stage.predict(pd.DataFrame({"x": ["same"]})).probability[0][0] == pytest.approx(rare, abs=0.04)
+
+
+@slow
+def test_balanced_class_weights_count_the_rows_weights(spark):
+    df = spark.range(2000).selectExpr("'same' x", "id % 2 label", "if(id % 2 = 0, 9, 1) weight")
+    model = NeuralClassifier(featuresCol="x", weightCol="weight", classWeight="balanced", batchSize=250).fit(df)
+    assert model.stage.predict(pd.DataFrame({"x": ["same"]})).probability[0][1] == pytest.approx(0.5, abs=0.04)
+
+
+@slow
+def test_rows_whose_weights_count_visits_give_each_products_rate(spark):
+    rates = pd.DataFrame({"product": [f"product {number}" for number in range(600)]})
+    rates["bought"] = np.random.default_rng(0).integers(50, 950, 600)
+    rows = pd.concat([rates.assign(label=1, visits=rates.bought), rates.assign(label=0, visits=1000 - rates.bought)])
+    model = NeuralClassifier(featuresCol="product", weightCol="visits").fit(spark.createDataFrame(rows))
+    assert np.abs(np.stack(model.stage.predict(rates).probability)[:, 1] - rates.bought / 1000).mean() < 0.03
+
+
+@slow
+def test_strings_that_hold_numbers_and_times_are_learned_from(spark):
+    number, time = "if(id = 0, 'NA', string(sin(id)))", "date_format(timestamp(id * 50000), \"yyyy-MM-dd'T'HH:mm:ss\")"
+    df = spark.range(1200).selectExpr("id", f"{number} x", f"{time} at", "sin(id) > 0 AND id > 300 label")
+    model = NeuralClassifier(featuresCol=["x", "at"]).fit(df.where("id % 2 = 0"))
+    assert model.transform(df.where("id % 2 = 1")).where("predictedLabel != label").count() < 30
+
+
+@slow
+def test_labels_that_look_alike_are_classes_if_the_user_says_so(spark):
+    df = spark.range(40).selectExpr("id % 2 x", "if(id % 2 = 0, 'a', 'A') label")
+    assert NeuralClassifier(featuresCol="x", categoricalCols=["label"], epochs=1).fit(df).labels == ["A", "a"]
+
+
+class CountsRows(Metric):
+    """Every label is 1."""
+
+    name = "total"
+
+    def summarize(self, output, labels, weights):
+        return [labels.sum()]
+
+    def value(self, partial):
+        return partial[0]
+
+
+@slow
+def test_a_random_validation_indicator_puts_each_row_in_one_set(spark):
+    df = spark.range(1000).selectExpr("array(1.0) features", "1.0 label")
+    df = df.withColumn("held", F.udf(lambda: random.random() < 0.5, "boolean")())
+    for _ in range(2):  # Two independent draws would add up by chance in one fit of 50.
+        options = {"validationIndicatorCol": "held", "trainerOptions": {"metrics": [CountsRows()]}}
+        [record] = NeuralRegressor(model=nn.Linear(1, 1), epochs=1, **options).fit(df).history.epochs
+        assert record["samples"] + record["val_total"] == 1000
+
+
+@slow
+def test_times_from_a_session_in_another_zone_are_refused_outside_spark(spark, tmp_path):
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
+    mlflow.set_experiment(experiment_id=mlflow.create_experiment("zones", tmp_path.as_uri()))
+    session = spark.newSession()
+    session.conf.set("spark.sql.session.timeZone", "America/Denver")
+    df = session.range(200).selectExpr("timestamp(id * 3600) at", "hour(at) < 12 label")
+    model = NeuralClassifier(featuresCol="at").fit(df)
+    with mlflow.start_run():
+        score = mlflow.pyfunc.spark_udf(session, log_mlflow_model(model).model_uri, "struct<prediction: double>")
+    served = df.select(score(F.struct("at")).prediction)
+    assert [row[0] for row in served.collect()] == [row.prediction for row in model.transform(df).collect()]
+    session.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    with pytest.raises(PythonException, match="fitted in America/Denver, but Spark's session is in Asia/Tokyo"):
+        df.select(score(F.struct("at"))).collect()
 
 
 @slow

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from distnn import storage
-from distnn.cli import cells
 from distnn.cli.names import fold, listed, numbered
 from distnn.cli.options import Dialect
+from distnn.data.table import forms
 
 HEAD_BYTES = 1 << 20
 MAX_COLUMNS = 20_000
@@ -135,8 +135,8 @@ def _is_header(row: Row, below: list[Row]) -> bool:
 
 def _holds(values: bool, texts: Sequence[str]) -> bool:
     """Whether the texts are all numbers, dates or booleans; or, for `values=False`, none of them is."""
-    forms = set(cells.tally(cells.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
-    return bool(forms) and all((form in (*cells.NUMBERS, *cells.DATES, "boolean")) == values for form in forms)
+    found = set(forms.tally(forms.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
+    return bool(found) and all((form in (*forms.NUMBERS, *forms.DATES, "boolean")) == values for form in found)
 
 
 def _names(header: Row, data: list[Row], width: int, place: str) -> list[str]:

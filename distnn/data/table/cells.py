@@ -18,13 +18,15 @@ from xxhash import xxh3_128_hexdigest
 
 from distnn.data.arrow import is_vector, read_vectors
 from distnn.data.columns import DataError, ragged
+from distnn.data.table import forms
 from distnn.data.values import Values, offsets_of
 
 Columns = Mapping[str, pa.Array]
-Kind = Literal["number", "time", "category", "vector"]
+Kind = Literal["number", "time", "category", "code", "vector"]
 
 _LARGEST = 1e100  # Beyond it, a variance would overflow.
 _LONG_TEXT_BYTES = 200
+_OFFSET = r":\d\d(\.\d+)? ?([ap]m ?)?(z|utc|[+-][\d:]+)\s*$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
@@ -62,8 +64,8 @@ def missing(array: pa.Array) -> np.ndarray:
     return absent
 
 
-def numbers(name: str, array: pa.Array) -> np.ndarray:
-    """As float64, with NaN for what is missing. Intervals and times of day are seconds."""
+def numbers(name: str, array: pa.Array, mark: str | None = None) -> np.ndarray:
+    """As float64, with NaN for what is missing. Intervals and times of day are seconds. Text has the decimal `mark`."""
     kind, per_unit = array.type, 1.0
     if is_blank(array):
         return np.full(len(array), np.nan)
@@ -71,23 +73,33 @@ def numbers(name: str, array: pa.Array) -> np.ndarray:
         array, per_unit = array.cast(pa.int64()), _PER_SECOND[kind.unit]
     elif pa.types.is_decimal(kind):
         array = array.cast(pa.string())  # Arrow's own cast can miss the nearest double, and then 0.1 is not 0.1.
-    elif not (is_number(kind) or pa.types.is_boolean(kind) or is_text(kind)):
+    elif is_text(kind):
+        array = _parse(name, array, forms.Reading("number", mark), "numbers")
+    elif not (is_number(kind) or pa.types.is_boolean(kind)):
         raise wrong_type(name, array, "numbers")
-    values = _cast(name, array, pa.float64(), "numbers").to_numpy(zero_copy_only=False) / per_unit
+    values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / per_unit
     return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST) + 0.0, np.nan)  # -0.0 + 0.0 is 0.0.
 
 
-def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
-    """Dates and times as seconds since 1970 on the clocks of `zone`, where a time without a zone is taken to be."""
+def numbers_among_words(name: str, array: pa.Array, mark: str | None) -> np.ndarray:
+    """As `numbers`, with NaN for text that is not a number."""
+    if is_text(array.type):
+        array = pc.if_else(forms.strays(forms.clean(array), forms.Reading("number", mark)), None, array)
+    return numbers(name, array, mark)
+
+
+def seconds(name: str, array: pa.Array, zone: str, order: str | None = None) -> np.ndarray:
+    """Dates and times as seconds since 1970 on the clocks of `zone`, where a time without a zone is taken to be.
+
+    Text has this `order` of day and month.
+    """
     if is_blank(array):
         return np.full(len(array), np.nan)
     if is_text(array.type):
-        has_offset = pc.match_substring_regex(array, r":\d\d(\.\d+)?(Z|[+-][\d:]+)\s*$")
-        zoned, local = (
-            seconds(name, _cast(name, pc.if_else(rows, array, None), pa.timestamp("us", tz), "dates or times"), zone)
-            for rows, tz in ((has_offset, "UTC"), (pc.invert(has_offset), None))
-        )
-        return np.where(np.isnan(zoned), local, zoned)
+        instants = _parse(name, array, forms.Reading("timestamp", order), "dates or times")
+        has_offset = pc.match_substring_regex(array, _OFFSET, ignore_case=True).fill_null(False)
+        local = instants.cast(pa.int64()).cast(pa.timestamp("us"))
+        return np.where(has_offset, seconds(name, instants, zone), seconds(name, local, zone))
     if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         raise wrong_type(name, array, "dates or times")
     offset_s = 0.0
@@ -152,11 +164,13 @@ def lists(matrix: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(matrix.ravel()))
 
 
-def _cast(name: str, array: pa.Array, kind: pa.DataType, wanted: str) -> pa.Array:
-    if is_text(array.type):
-        array = pc.utf8_trim_whitespace(array)
-        array = pc.if_else(pc.equal(array, ""), None, array)
+def _parse(name: str, array: pa.Array, reading: forms.Reading, wanted: str) -> pa.Array:
+    array = forms.clean(array)
     try:
-        return array.cast(kind, safe=False)
-    except pa.ArrowInvalid as error:
-        raise DataError(f"The model takes {wanted} in column '{name}', which holds other text ({error}).") from None
+        if len(strays := array.filter(forms.strays(array, reading))):
+            raise ValueError(f"it holds {pc.min(strays).as_py()!r:.80}")
+        return forms.convert(array, reading)
+    except ValueError as error:
+        raise DataError(
+            f"The model takes {wanted} in column '{name}', but {error}. Correct that value, or make it null."
+        ) from None

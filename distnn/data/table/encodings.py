@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from xxhash import xxh32_intdigest
 
 from distnn.data.columns import DataError
-from distnn.data.table import cells
+from distnn.data.table import cells, forms
 from distnn.data.table.scale import Scale
-from distnn.data.table.sketches import CategorySketch, dense
+from distnn.data.table.sketches import dense
 from distnn.data.values import Values, offsets_of, row_of_each
 from distnn.kernels.sparse import SparseRows
 
 _DAY_S = 86_400
+_MOST_SECONDS = 1e15
+_CALENDAR_IDS = [1 + 12, 1 + 7, 1 + 24]
+_UNSEEN, _NULL = -1, 1
+
+
+def _from_digits(numbers: np.ndarray) -> np.ndarray:
+    whole = np.nan_to_num(numbers).clip(0, 1e8).astype(np.int64)
+    months = ((whole // 10_000 - 1970) * 12 + whole // 100 % 100 - 1).astype("datetime64[M]")
+    return months.astype("datetime64[s]").astype(np.int64) + (numbers % 100 - 1) * _DAY_S
+
+
+# The ways in which a time is kept as a number, each with its conversion to seconds since 1970.
+TIME_UNITS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "a spreadsheet's serial numbers": lambda days: np.round((days - 25_569) * _DAY_S, 3),
+    "the digits YYYYMMDD": _from_digits,
+    "Unix seconds": lambda seconds: seconds,
+    "Unix milliseconds": lambda milliseconds: milliseconds / 1000,
+}
 
 
 @dataclass
@@ -47,86 +67,141 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Number(Encoding):
+    """`mark` is the decimal mark, if training saw text. With a `unit`, one of `TIME_UNITS`, it is a time as well."""
+
+    mark: str | None = None
+    unit: str | None = None
+
+    @property
+    def id_counts(self) -> list[int]:
+        return _CALENDAR_IDS if self.unit else []
+
     def parts(self, array: pa.Array) -> Parts:
-        return Parts([cells.numbers(self.name, array)])
+        numbers = cells.numbers(self.name, array, self.mark)
+        return Parts([numbers], _calendar(TIME_UNITS[self.unit](numbers)) if self.unit else [])
 
     def invalid(self, array: pa.Array) -> np.ndarray:
-        return np.isnan(cells.numbers(self.name, array))
+        return np.isnan(cells.numbers(self.name, array, self.mark))
 
     def __str__(self) -> str:
-        return f"a number, from {self.scales[0].knots[0]:g} to {self.scales[0].knots[-1]:g} in training"
+        also = f", and a time in {self.unit}, with its month, weekday and hour" if self.unit else ""
+        return f"a number, from {self.scales[0].knots[0]:g} to {self.scales[0].knots[-1]:g} in training{also}"
 
 
 @dataclass(frozen=True)
 class Time(Encoding):
-    """A number, and the month, weekday and hour as categories."""
+    """A number, and the month, weekday and hour as categories.
+
+    `zoned` says that training saw instants, and not dates or clock readings. If it saw text, `order` is that of its
+    days and months.
+    """
 
     zone: str
+    zoned: bool = True
+    order: str | None = None
 
     @property
     def id_counts(self) -> list[int]:
-        return [1 + 12, 1 + 7, 1 + 24]
+        return _CALENDAR_IDS
 
     def parts(self, array: pa.Array) -> Parts:
-        seconds = cells.seconds(self.name, array, self.zone)
-        whole = np.floor(np.nan_to_num(seconds)).astype(np.int64)
-        months = whole.astype("datetime64[s]").astype("datetime64[M]").astype(np.int64)
-        calendar = months % 12, whole // _DAY_S % 7, whole % _DAY_S // 3600
-        return Parts([seconds], [np.where(np.isnan(seconds), 0, 1 + part) for part in calendar])
+        seconds = cells.seconds(self.name, array, self.zone, self.order)
+        return Parts([seconds], _calendar(seconds))
 
     def invalid(self, array: pa.Array) -> np.ndarray:
-        return np.isnan(cells.seconds(self.name, array, self.zone))
+        return np.isnan(cells.seconds(self.name, array, self.zone, self.order))
 
     def __str__(self) -> str:
         return f"a time, with its month, weekday and hour in {self.zone}"
 
 
+def _calendar(seconds: np.ndarray) -> list[np.ndarray]:
+    whole = np.floor(np.nan_to_num(seconds).clip(-_MOST_SECONDS, _MOST_SECONDS)).astype(np.int64)
+    months = whole.astype("datetime64[s]").astype("datetime64[M]").astype(np.int64)
+    calendar = months % 12, whole // _DAY_S % 7, whole % _DAY_S // 3600
+    return [np.where(np.isnan(seconds), 0, 1 + part) for part in calendar]
+
+
 @dataclass(frozen=True)
 class Category(Encoding):
-    """Id 0 is for rare and unseen values, and 1 for null. The first `learned` of `values` have an id each.
+    """Each of `values` has an id. Id 0 is for all others, and 1 for null. A value in a new spelling gets the old id.
 
-    The other `values` were too rare for one. If the list is not `complete`, no value can be called unseen.
+    The values that training saw too rarely are not kept. `rare` has their digests if `handleInvalid` needs them, and
+    is None if there were too many for any value to be called unseen. With `scales`, a value is also read as a number.
     """
 
     values: list[str]
-    learned: int
-    complete: bool
+    rare: list[int] | None
     text: bool
+    mark: str | None = None
 
     @classmethod
-    def of(cls, name: str, sketch: CategorySketch, frequent: Counter[str], most: int, least_rows: int) -> Category:
-        """`frequent` has at least the `most` commonest values, and is needed only if the sketch has lost count."""
-        counts = frequent if sketch.counts is None else sketch.counts
-        values = sorted(counts, key=lambda value: (-counts[value], value))[:most]
-        learned = sum(counts[value] >= least_rows for value in values)
-        complete = sketch.counts is not None and len(counts) <= most
-        return cls(name, [], values if complete else values[:learned], learned, complete, sketch.text)
+    def of(cls, name: str, counts: Counter[str], most: int, least_rows: int, **fields: Any) -> Category:
+        """`counts` has at least the `most` commonest values."""
+        commonest = sorted(counts, key=lambda value: (-counts[value], value))[:most]
+        return cls(name, values=[value for value in commonest if counts[value] >= least_rows], rare=None, **fields)
+
+    def with_rare(self, values: Iterable[str]) -> Category:
+        """A copy to which these values are not unseen."""
+        return replace(self, rare=digests(value for value in values if self._id(value) == _UNSEEN))
 
     @property
     def id_counts(self) -> list[int]:
-        return [2 + self.learned]
+        return [2 + len(self.values)]
 
     def parts(self, array: pa.Array) -> Parts:
-        places, absent = self._places(array)
-        return Parts(ids=[np.where(absent, 1, np.where((places >= 0) & (places < self.learned), 2 + places, 0))])
+        numbers = [cells.numbers_among_words(self.name, array, self.mark) for _ in self.scales]
+        return Parts(numbers, [self.ids(array).clip(0)])
 
     def invalid(self, array: pa.Array) -> np.ndarray:
-        places, absent = self._places(array)
-        return places < 0 if self.complete else absent
+        ids = self.ids(array)
+        return (ids == _NULL) | ((ids == _UNSEEN) & (self.rare is not None and not self.scales))
 
-    def _places(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    def ids(self, array: pa.Array) -> np.ndarray:
         if self.text and not (cells.is_text(array.type) or cells.is_blank(array)):
             raise cells.wrong_type(self.name, array, "text")  # The code "007" cannot be told from 7.
-        values = cells.categories(self.name, array)
-        places = pc.index_in(values, self._value_set).fill_null(-1)
-        return places.to_numpy(), values.is_null().to_numpy(zero_copy_only=False)
+        if pa.types.is_floating(array.type):
+            self._check_not_rounded(array)
+        encoded = cells.categories(self.name, array).dictionary_encode()
+        ids = np.array([*map(self._id, encoded.dictionary.to_pylist()), _NULL])
+        return ids[encoded.indices.fill_null(-1).to_numpy()]
+
+    def _id(self, value: str) -> int:
+        exact, folded, rare = self._tables
+        if value in exact:
+            return exact[value]
+        if rare and _digest(value) in rare:
+            return 0
+        unseen = _NULL if value.strip() in forms.MISSING else _UNSEEN
+        return exact.get(value.strip()) or folded.get(forms.fold(value), unseen)
 
     @cached_property
-    def _value_set(self) -> pa.Array:
-        return pa.array(self.values, pa.string())
+    def _tables(self) -> tuple[dict[str, int], dict[str, int], set[int]]:
+        exact = {value: 2 + place for place, value in enumerate(self.values)}
+        return exact, {forms.fold(value): exact[value] for value in reversed(self.values)}, set(self.rare or ())
+
+    def _check_not_rounded(self, array: pa.Array) -> None:
+        """pandas turns whole numbers into floats beside a null, and a float cannot hold a long id."""
+        floats = array.to_numpy(zero_copy_only=False)
+        long = floats[np.isfinite(floats) & (np.abs(floats) >= 2.0 ** (np.finfo(floats.dtype).nmant + 1))]
+        ids = (int(value) for value in self.values if value.removeprefix("-").isdecimal())
+        if len(long) and any(int(floats.dtype.type(each)) != each for each in ids):
+            raise DataError(
+                f"Column '{self.name}' holds floats such as {long[0]:.0f}, which have rounded the ids that training "
+                "saw. pandas does that beside a null. Read the column as strings, or with the dtype 'Int64'."
+            )
 
     def __str__(self) -> str:
-        return f"a category, with an embedding for each of {self.learned:,} values and one for all others"
+        also = "a number, and " if self.scales else ""
+        return f"{also}a category, with an embedding for each of {len(self.values):,} values and one for all others"
+
+
+def digests(values: Iterable[str]) -> list[int]:
+    return sorted(map(_digest, values))
+
+
+def _digest(value: str) -> int:
+    return xxh32_intdigest(value.encode())
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_128_intdigest
 
 from distnn.data.columns import ragged
 from distnn.data.table import cells
@@ -60,9 +63,15 @@ class NumberSketch:
     missing: int
 
     @classmethod
-    def of(cls, numbers: np.ndarray) -> NumberSketch:
-        present = numbers[~np.isnan(numbers)]
-        values, counts = np.unique(present, return_counts=True)
+    def of(cls, numbers: np.ndarray, copies: np.ndarray | None = None) -> NumberSketch:
+        """`copies` says how many rows each number stands for."""
+        known = ~np.isnan(numbers)
+        present = numbers[known]
+        if copies is None:
+            values, counts = np.unique(present, return_counts=True)
+        else:
+            values, places = np.unique(present, return_inverse=True)
+            counts = np.bincount(places, copies[known])
         ends = values.min(initial=np.inf), values.max(initial=-np.inf)
         return cls(_sampled(values), Histogram.of(values.view(np.uint64), counts), *ends, len(numbers) - len(present))
 
@@ -74,20 +83,41 @@ class NumberSketch:
 
 @dataclass(frozen=True)
 class CategorySketch:
-    """Exact counts, or None once there are over `MAX_COUNTED` values. `text` is False for numbers and booleans."""
+    """Exact counts, or past `MAX_COUNTED` values only a `sample` of them. `text` is False for numbers and booleans."""
 
     counts: Counter[str] | None
     missing: int
     text: bool
+    sample: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, texts: pa.Array, text: bool) -> CategorySketch:
-        values, counts = texts.drop_null().value_counts().flatten()
-        return cls(_bounded(Counter(dict(zip(values.to_pylist(), counts.to_pylist())))), texts.null_count, text)
+    def of(cls, texts: pa.Array, text: bool, copies: np.ndarray | None = None) -> CategorySketch:
+        values, counts = count_values(texts, copies)
+        return cls._bounded(Counter(dict(zip(values.to_pylist(), counts.tolist()))), texts.null_count, text)
 
     def merge(self, other: CategorySketch) -> CategorySketch:
-        counts = None if self.counts is None or other.counts is None else _bounded(self.counts + other.counts)
-        return CategorySketch(counts, self.missing + other.missing, self.text or other.text)
+        facts = self.missing + other.missing, self.text or other.text
+        if self.counts is None or other.counts is None:
+            return CategorySketch(None, *facts, _sampled_texts({*self.seen, *other.seen}))
+        return self._bounded(self.counts + other.counts, *facts)
+
+    @property
+    def seen(self) -> Counter[str]:
+        """The counts, or else each value of the sample once."""
+        return Counter(self.sample) if self.counts is None else self.counts
+
+    @classmethod
+    def _bounded(cls, counts: Counter[str], missing: int, text: bool) -> CategorySketch:
+        fits = len(counts) <= MAX_COUNTED
+        return cls(counts, missing, text) if fits else cls(None, missing, text, _sampled_texts(counts))
+
+
+def count_values(texts: pa.Array, copies: np.ndarray | None) -> tuple[pa.Array, np.ndarray]:
+    """The distinct values but null, and how many rows have each."""
+    encoded = texts.dictionary_encode()
+    places = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+    counts = np.bincount(places, copies, len(encoded.dictionary) + 1)
+    return encoded.dictionary, counts[:-1].astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,14 +131,17 @@ class VectorSketch:
     nulls: int = 0
 
     @classmethod
-    def of(cls, name: str, array: pa.Array) -> VectorSketch:
-        _, rows = cells.vectors(name, array)
+    def of(cls, name: str, array: pa.Array, copies: np.ndarray | None = None) -> VectorSketch:
+        present, rows = cells.vectors(name, array)
         if rows is None:
             return cls(name, nulls=array.null_count)
         size = rows.shape[1]
         if size > NARROW:
             return cls(name, size, ranges=_ranges(name, rows), nulls=array.null_count)
-        return cls(name, size, tuple(map(NumberSketch.of, dense(name, rows).T)), nulls=array.null_count)
+        copies = None if copies is None else copies[present]
+        return cls(
+            name, size, tuple(NumberSketch.of(each, copies) for each in dense(name, rows).T), nulls=array.null_count
+        )
 
     def merge(self, other: VectorSketch) -> VectorSketch:
         nulls = self.nulls + other.nulls
@@ -151,5 +184,5 @@ def _sampled(values: np.ndarray) -> np.ndarray:
     return values[np.sort(np.argpartition(hashes, SAMPLE_SIZE)[:SAMPLE_SIZE])]
 
 
-def _bounded(counts: Counter[str]) -> Counter[str] | None:
-    return counts if len(counts) <= MAX_COUNTED else None
+def _sampled_texts(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(heapq.nsmallest(SAMPLE_SIZE, values, key=lambda value: xxh3_128_intdigest(value.encode())))

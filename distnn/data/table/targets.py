@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from distnn.data.columns import DataError
-from distnn.data.table import cells
+from distnn.data.table import cells, forms
+from distnn.data.table.encodings import Category
 from distnn.data.table.sketches import MAX_COUNTED
 
 _SPARE_CLASSES = 100  # How many numbers may go unused, for a label to be its own place in `probability`.
@@ -50,6 +51,17 @@ class Classes:
             numbers = list(range(max(numbers[-1] + 1, least_count, 2)))
         return cls(name, list(map(kind, numbers)))
 
+    def check_spellings(self) -> None:
+        """Two spellings of one label would share its rows, and a rarer class could then outvote both."""
+        spellings = defaultdict(list)
+        for value in self.values:
+            spellings[forms.fold(str(value))].append(value)
+        if alike := next((each for each in spellings.values() if len(each) > 1), None):
+            raise DataError(
+                f"Column '{self.name}' has the labels {', '.join(map(repr, alike[:10]))}, which look like one class. "
+                "Spell them in one way or, if they are different classes, list it in categoricalCols."
+            )
+
     @property
     def outputs(self) -> int:
         return len(self.values)
@@ -59,10 +71,13 @@ class Classes:
         return cells.texts(self.name, pa.array(self.values))
 
     def encode(self, array: pa.Array) -> np.ndarray:
-        """Each label's place in `values`, or their count for one that is not there."""
-        return (
-            pc.index_in(cells.texts(self.name, array), self.texts).fill_null(self.outputs).to_numpy().astype(np.int64)
-        )
+        """Each label's place in `values`, in any spelling, or their count for one that is not there."""
+        places = self._category.ids(cells.texts(self.name, array)) - 2
+        return np.where(places < 0, self.outputs, places)
+
+    @cached_property
+    def _category(self) -> Category:
+        return Category(self.name, [], cells.categories(self.name, self.texts).to_pylist(), None, False)
 
     def indexed(self, array: pa.Array) -> pa.Array:
         """True labels on the scale of `prediction`."""

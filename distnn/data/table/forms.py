@@ -1,18 +1,19 @@
-"""The forms that a cell's text can have, and the values that they stand for. It works on Arrow, without Spark."""
+"""The forms in which numbers and dates are written as text, and the values that they stand for."""
 
 import contextlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distnn.cli.names import shown
+from distnn.data.columns import DataError
 
-MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "NULL", "null", r"\N", "<NA>")
+MISSING_WORDS = ("NA", "N/A", "n/a", "NULL", "null")  # As labels, these may be classes.
+MISSING = ("", "?", "#N/A", "NaN", r"\N", "<NA>", *MISSING_WORDS)
 
 _SIGN, _EXPONENT, _LEAD = "[-+\u2212]?", r"(e[-+]?\d+)?", r"[1-9]\d{0,2}"
 _SPACED = rf"{_LEAD}([ ']\d{{3}})+"
@@ -62,6 +63,9 @@ class Tally(NamedTuple):
     example: str
 
 
+Forms = Mapping[str, Tally]
+
+
 class Reading(NamedTuple):
     """How to read a column: as one of `TYPES`, with a decimal mark or an order of day and month."""
 
@@ -69,27 +73,79 @@ class Reading(NamedTuple):
     style: str | None = None
 
 
-def clean(cells: pa.Array, missing: Sequence[str] = ()) -> pa.Array:
+class Styles(NamedTuple):
+    """Two ways to write values: the forms that prove one of them, and the forms that fit both."""
+
+    proofs: Mapping[str, str]
+    doubtful: tuple[str, ...]
+
+    def proven(self, forms: Forms) -> dict[str, str]:
+        """An example of each style that some cell proves."""
+        return {style: forms[form].example for form, style in self.proofs.items() if form in forms}
+
+    def choose(self, forms: Forms, fallback: str | None, subject: str, fix: str) -> str | None:
+        """The style that the cells prove, or else `fallback`. It raises if that leaves a cell in doubt."""
+        proven = self.proven(forms)
+        if len(proven) > 1:
+            raise DataError(f"{subject} has both {' and '.join(map(repr, proven.values()))}. Write them in one way.")
+        style = next(iter(proven), fallback)
+        if not style and (doubtful := [forms[form].example for form in self.doubtful if form in forms]):
+            raise DataError(f"{subject} has {doubtful[0]!r}, which can be read in two ways. {fix}")
+        return style
+
+
+DECIMAL_MARKS = Styles({"point": ".", "comma": ","}, ("point?", "comma?"))
+DATE_ORDERS = Styles({"day-first": "day-first", "month-first": "month-first"}, ("either-first",))
+
+
+def clean(cells: pa.Array, missing: Sequence[str] = MISSING) -> pa.Array:
     """Text without the differences that nobody can see, and null where it says that there is no value."""
     if pc.all(pc.string_is_ascii(cells)).as_py() is False:
         encoded = pc.replace_substring_regex(cells, "[\u00a0\u202f\u2009]", " ").dictionary_encode()
         composed = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
         cells = pa.array(composed, pa.string()).take(encoded.indices)
     cells = pc.utf8_trim(cells, " \t\r\n\0\ufeff")
-    return _without(cells, pc.is_in(cells, pa.array([*MISSING, *missing])))
+    return _without(cells, pc.is_in(cells, pa.array(missing, cells.type)))
 
 
-def tally(cells: pa.Array) -> dict[str, Tally]:
-    """How many clean cells have each form. "clock" and "undecodable" count cells that have another form too."""
-    rest = cells.drop_null()
-    found = {"undecodable": rest.filter(pc.match_substring(rest, "\ufffd"))}
-    found["clock"] = rest.filter(pc.match_substring(rest, ":"))
+def fold(text: str) -> str:
+    """What the spellings of one word share: "Yes", "yes " and "yes." all give "yes"."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
+
+
+def tally(cells: pa.Array, counts: Sequence[int] | None = None) -> dict[str, Tally]:
+    """How many clean cells have each form, if each stands for its entry of `counts`.
+
+    "clock" and "undecodable" count cells that have another form too.
+    """
+    rest = pa.table({"cell": cells, "count": np.ones(len(cells), int) if counts is None else counts}).drop_null()
+    found = {"undecodable": rest.filter(pc.match_substring(rest["cell"], "\ufffd"))}
+    found["clock"] = rest.filter(pc.match_substring(rest["cell"], ":"))
     for form in FORMS:
         if len(rest):
-            fits = _has_form(rest, form)
+            fits = _has_form(rest["cell"], form)
             found[form], rest = rest.filter(fits), rest.filter(pc.invert(fits))
     found["text"] = rest
-    return {form: Tally(len(some), pc.min(some).as_py()) for form, some in found.items() if len(some)}
+    return {
+        form: Tally(pc.sum(some["count"]).as_py(), pc.min(some["cell"]).as_py())
+        for form, some in found.items()
+        if len(some)
+    }
+
+
+def count(forms: Forms, names: Iterable[str] = (*FORMS, "text")) -> int:
+    """How many cells have one of these forms. Cells such as "-" and "None" never count."""
+    return sum(forms[name].cells for name in names if name in forms and name != "nothing")
+
+
+def strays(cells: pa.Array, reading: Reading) -> pa.Array:
+    """Which clean cells are not a number, or not a date, in this style. With no style, none may be in doubt."""
+    if reading.kind == "number":
+        fits = _has_form(cells, "nothing", "whole", "real", "comma" if reading.style == "," else "point")
+        fits = fits if reading.style else pc.and_not(fits, _has_form(cells, "comma?"))
+    else:
+        fits = _has_form(cells, "nothing", "iso", "date", *([reading.style, "either-first"] if reading.style else []))
+    return pc.invert(fits).fill_null(False)
 
 
 def convert(cells: pa.Array, reading: Reading) -> pa.Array:
@@ -117,16 +173,18 @@ def _instants(cells: pa.Array, day_first: bool) -> pa.Array:
 
 
 def _instant(text: str, day_first: bool) -> int:
+    import pandas as pd  # It is slow to import, and most tasks never come here.
+
     # pandas would choose the century by today's date. This is POSIX's rule.
     full = _SHORT_YEAR.sub(lambda found: f"{found[1]}{19 if found[2] >= '69' else 20}{found[2]}", text)
     instant = pd.to_datetime(full, format="mixed", dayfirst=day_first and not text[:4].isdigit(), errors="coerce")
     if pd.isna(instant):
-        raise ValueError(f"{shown(text)} is not a date")
+        raise ValueError(f"{text!r} is not a date")
     return int(instant.as_unit("us").asm8.astype("int64"))
 
 
-def _has_form(cells: pa.Array, form: str) -> pa.Array:
-    return pc.match_substring_regex(cells, f"^({FORMS[form]})$", ignore_case=True)
+def _has_form(cells: pa.Array, *names: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^({'|'.join(FORMS[name] for name in names)})$", ignore_case=True)
 
 
 def _without(cells: pa.Array, unwanted: pa.Array) -> pa.Array:
