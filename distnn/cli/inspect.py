@@ -21,7 +21,8 @@ _SHOWN_EPOCHS = 10
 def describe(path: str, dialect: Dialect) -> Iterator[str]:
     if path.endswith(".safetensors"):
         return _network(load(path))
-    if storage.is_folder(storage.join(path, "metadata")) and not dialect.format:
+    metadata = storage.list_files(storage.join(path, "metadata"))  # An Iceberg table has that folder too.
+    if any(name.startswith("part-") for name in metadata) and not dialect.format:
         return _stage(path)
     source = find_source(path, dialect.format)
     return _table(source, dialect) if source.is_table else _images(source)

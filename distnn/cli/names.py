@@ -21,10 +21,6 @@ def quoted(name: str) -> Column:
     return F.col("`{}`".format(name.replace("`", "``")))
 
 
-def plain(columns: Sequence[str]) -> dict[str, str]:
-    return {name: f"_distnn_{index}" for index, name in enumerate(columns)}
-
-
 def numbered(index: int) -> str:
     return f"c{index + 1}"
 

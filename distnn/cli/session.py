@@ -11,6 +11,9 @@ from distnn.spark.session import is_submitted, local_session
 _SQL_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",  # A file means the same on every machine.
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252.
+    "spark.sql.caseSensitive": "true",  # Spark would otherwise keep only one of the JSON keys Age and age.
+    "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # The folder shop=007 is not shop 7.
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # Spark's default does not say that a time is in UTC.
 }
 
 

@@ -1,7 +1,6 @@
 """Giving a table's columns of text their types: one pass over all cells to decide, and a lazy one to convert."""
 
 import functools
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,17 +10,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distnn.cli.csv.reader import RAGGED, rows_in_a_cell
 from distnn.cli.kinds import choose_readings
-from distnn.cli.names import shown
 from distnn.cli.read import Table
 from distnn.data.table import forms
 from distnn.data.table.forms import MISSING, MISSING_WORDS, Reading, Tally
 from distnn.spark.shipping import ship_distnn
 
-logger = logging.getLogger("distnn")
-
-_SWALLOWED = "_distnn_swallowed"
 _SPARK_TYPES = {
     "text": T.StringType(),
     "boolean": T.BooleanType(),
@@ -131,29 +125,12 @@ def _as_text(column: str, kind: T.DataType) -> Column:
 
 
 def _survey(table: Table, texts: Mapping[str, str]) -> dict[str, dict[str, Tally]]:
-    faults = (
-        [F.col(RAGGED), rows_in_a_cell(table.columns, str(table.dialect.separator)).alias(_SWALLOWED)]
-        if table.source.format == "csv"
-        else []
-    )
-    checked = table.frame.select(*texts.values(), *faults)
+    checked = table.frame.select(*texts.values())
     tally = functools.partial(_tally, [*MISSING, *table.dialect.missing])
     tallies = checked.mapInArrow(tally, "name string, form string, cells long, example string")
     found: dict[str, dict[str, Tally]] = {column: {} for column in checked.columns}
     for column, form, *total in tallies.groupBy("name", "form").agg(F.sum("cells"), F.min("example")).collect():
         found[column][form] = Tally(*total)
-    if swallowed := found.get(_SWALLOWED):
-        logger.warning(
-            "%s has a quoted cell that runs on over lines like %s. If those are rows, close the quote above them.",
-            table.source.place,
-            shown(min(tally.example for tally in swallowed.values())),
-        )
-    if ragged := found.get(RAGGED):
-        raise ValueError(
-            f"{table.source.place} has {len(table.columns)} columns, but some rows have more or fewer fields, such as "
-            f"{shown(min(tally.example for tally in ragged.values()))}. Remove them, or quote the text that holds "
-            f"a {table.dialect.separator!r}."
-        )
     return {name: dict(sorted(found[column].items())) for name, column in texts.items()}
 
 
@@ -162,7 +139,7 @@ def _tally(missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
         rows = [
             {"name": name, "form": form, "cells": tally.cells, "example": tally.example[:200]}
             for name, column in zip(batch.schema.names, batch.columns)
-            for form, tally in forms.tally(column if name == RAGGED else forms.clean(column, missing)).items()
+            for form, tally in forms.tally(forms.clean(column, missing)).items()
         ]
         if rows:
             yield pa.RecordBatch.from_pylist(rows)

@@ -1,9 +1,8 @@
 """Where the table lies in a CSV file, found from its first lines: the separator, the header, and what is above it."""
 
-import codecs
-import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,17 +10,16 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from distnn import storage
+from distnn.cli.csv.rows import Row, open_text, read_rows, split
 from distnn.cli.names import fold, listed, numbered
 from distnn.cli.options import Dialect
 from distnn.data.table import forms
 
-HEAD_BYTES = 1 << 20
 MAX_COLUMNS = 20_000
 
+_HEAD_CHARACTERS = 1 << 20
 _HEAD_ROWS = 100
 _SEPARATORS = "\t;|,"  # The comma loses a tie, as it may be a decimal one.
-
-Row = list[str]
 
 
 class Layout(NamedTuple):
@@ -40,12 +38,13 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     A file without a row of data has no layout.
     """
     place = repr(storage.without_credentials(file))
-    text, whole = _head(file, dialect.encoding, place)
-    tables = {separator: _rows(text, whole, separator) for separator in dialect.separator or _SEPARATORS}
-    separator = max(tables, key=lambda separator: _regularity(tables[separator], separator))
-    rows = tables[separator]
-    if not rows and not whole:
-        raise ValueError(f"{place} has no whole row in its first megabyte. Is it a CSV file?")
+    with open_text(file, dialect.encoding) as text:
+        head = text.read(_HEAD_CHARACTERS)
+        if len(head) == _HEAD_CHARACTERS and not re.search("[\r\n]", head):
+            raise ValueError(f"{place} has no whole row in its first megabyte. Is it a CSV file?")
+        separator = dialect.separator or max(_SEPARATORS, key=lambda separator: _regularity(head, separator))
+        lines = itertools.chain(io.StringIO(head + text.readline(), newline=""), text)
+        rows = [list(map(str.strip, row)) for _, row in itertools.islice(read_rows(lines, separator), _HEAD_ROWS)]
     if not rows:
         return None
     width = _usual_width(rows)
@@ -57,7 +56,10 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     if top is None:
         top = next(index for index, row in enumerate(rows) if _starts_table(row, width, rows[index + 1 :]))
     if dialect.header is None and not has_header:
-        has_header = _is_header(rows[top], rows[top + 1 :])
+        numbers = list(map(str, range(width)))  # pandas numbers the columns that have no names.
+        if rows[0] == numbers == ["0", "1", "2"]:
+            raise ValueError(f"{place} starts with 0, 1, 2, which may be names. Pass --header or --no-header.")
+        has_header = (width > 2 and rows[0] in (numbers, ["", *numbers[:-1]])) or _is_header(rows[top], rows[top + 1 :])
     data = rows[top + has_header :]
     if not data:
         return None
@@ -65,29 +67,8 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     names = [numbered(index) for index in range(width)]
     if dialect.columns or has_header:
         names = _names(list(dialect.columns) or rows[top], data, width, place)
-    line_end = "\r" if text.count("\r") > 2 * text.count("\n") else "\n"  # Of "\r\n", the first is a trailing space.
+    line_end = "\r" if head.count("\r") > 2 * head.count("\n") else "\n"  # Of "\r\n", the first is a trailing space.
     return Layout(separator, line_end, names, has_header, rows[: top + has_header])
-
-
-def _head(file: str, encoding: str, place: str) -> tuple[str, bool]:
-    system, path = storage.resolve(file)
-    with system.open_input_stream(path) as stream:  # It unpacks by the name's ending, as Spark does.
-        content = stream.read(HEAD_BYTES)
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(content)
-    except UnicodeError as error:
-        raise ValueError(
-            f"{place} is not {encoding} text ({error}). Save it as CSV in UTF-8, or name its encoding: "
-            "Excel writes --encoding cp1252 for 'CSV' in the West, and --encoding utf-16 for 'Unicode Text'."
-        ) from None
-    return text.removeprefix("\ufeff"), len(content) < HEAD_BYTES
-
-
-def _rows(text: str, whole: bool, separator: str) -> list[Row]:
-    csv.field_size_limit(max(HEAD_BYTES, csv.field_size_limit()))
-    reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=separator, skipinitialspace=True)
-    rows = [[cell.strip() for cell in row] for row in itertools.islice(reader, _HEAD_ROWS)]
-    return [row for row in (rows if whole else rows[:-1]) if any(row)]
 
 
 def _usual_width(rows: list[Row]) -> int:
@@ -95,7 +76,9 @@ def _usual_width(rows: list[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _regularity(rows: list[Row], separator: str) -> tuple[int, bool]:
+def _regularity(head: str, separator: str) -> tuple[int, bool]:
+    """Counts the rows that a separator gives the usual width. csv.Sniffer fails on files with titles or stray lines."""
+    rows = [row for row in itertools.islice(split(io.StringIO(head, newline=""), separator), _HEAD_ROWS) if any(row)]
     width = _usual_width(rows) if rows else 0
     return (sum(len(row) == width for row in rows), False) if width > 1 else (0, separator == ",")
 

@@ -1,42 +1,42 @@
-"""Reads CSV files through Spark, with every cell as text."""
+"""Reads CSV files through Spark, with every cell as text, and refuses those of which it would lose or shift cells."""
 
 import codecs
+import functools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import PurePosixPath
+from urllib.parse import unquote
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from distnn import storage
 from distnn.cli import names
 from distnn.cli.csv.layout import MAX_COLUMNS, Layout, find_layout
+from distnn.cli.csv.rows import MAX_CELL_CHARACTERS, TOTAL, Row, check_rows
 from distnn.cli.options import Dialect
-
-RAGGED = "_distnn_ragged"  # A column with the text of each row that has too many or too few fields.
 
 logger = logging.getLogger("distnn")
 
-_MAX_CELL_CHARACTERS = 1 << 20
+_RAGGED = "_distnn_ragged"  # Spark puts here the text of a row that has too many or too few fields.
 
 
 def read_csv(
-    spark: SparkSession, patterns: dict[str, str], path: str, place: str, dialect: Dialect, expected: Sequence[str]
-) -> tuple[DataFrame, dict[str, str], Layout]:
-    layout, files = _common_layout(list(patterns), place, dialect, expected)
-    titles = layout.above[: len(layout.above) - layout.has_header]
-    if titles:
-        logger.info("Skipping what is above the table: %s.", names.listed([" ".join(row).strip() for row in titles]))
+    load: Callable[..., DataFrame], files: list[str], place: str, dialect: Dialect, expected: Sequence[str]
+) -> tuple[DataFrame, Layout]:
+    """Returns the files' columns, and then those of their folders' names. `load` runs Spark's reader."""
+    layout, files = _common_layout(files, place, dialect, expected)
     if not (layout.has_header or dialect.columns or dialect.header is False):
         logger.info("The first row of %s looks like data. If it is a header, pass --header.", place)
-    if any("=" in file.removeprefix(path).rpartition("/")[0] for file in files):
-        logger.warning("The names of the subfolders of %s are not read as columns. Parquet's are.", place)
     own = [name or names.numbered(index) for index, name in enumerate(layout.names)]
-    if len(columns := names.plain(own)) < len(own):
+    if len(set(own)) < len(own):
         raise ValueError(f"{place} has columns without a name. Name them, or pass --columns.")
-    frame = spark.read.csv(
-        [patterns[file] for file in files],
-        ", ".join(f"{name} string" for name in [*columns.values(), RAGGED]),
+    columns = [f"_distnn_{index}" for index in range(len(own))]
+    frame = load(
+        files,
+        schema=", ".join(f"{name} string" for name in [*columns, _RAGGED]),
         sep=layout.separator,
         lineSep=layout.line_end,
         encoding=codecs.lookup(dialect.encoding).name.removesuffix("-sig").replace("-le", "le").replace("-be", "be"),
@@ -45,55 +45,71 @@ def read_csv(
         multiLine=True,
         ignoreLeadingWhiteSpace=True,
         ignoreTrailingWhiteSpace=True,
-        columnNameOfCorruptRecord=RAGGED,
+        columnNameOfCorruptRecord=_RAGGED,
         maxColumns=MAX_COLUMNS + 1,
-        maxCharsPerColumn=_MAX_CELL_CHARACTERS,
+        maxCharsPerColumn=MAX_CELL_CHARACTERS,
     )
-    return frame.where(~_is_not_data(list(columns.values()), layout)), columns, layout
+    frame = frame.where(~_repeats(columns, layout.above))  # Spark's header option skips only one line.
+    totals = _check(frame, columns, files, layout, dialect.encoding)
+    if skipped := layout.above[: len(layout.above) - layout.has_header] + totals:
+        logger.info("Skipping titles and totals: %s.", names.listed([" ".join(row).strip() for row in skipped]))
+    keys = [key for key in frame.columns[len(columns) + 1 :] if not names.matches(key, own)]
+    rows = frame.where(~_repeats(columns, [[], *totals])).select(*columns, *map(names.quoted, keys))
+    return rows.toDF(*own, *keys), layout
 
 
-def _common_layout(parts: list[str], place: str, dialect: Dialect, expected: Sequence[str]) -> tuple[Layout, list[str]]:
-    """With the files that have rows: Spark writes parts that have none."""
-    common, files = None, []
-    for file in parts:
+def _common_layout(files: list[str], place: str, dialect: Dialect, expected: Sequence[str]) -> tuple[Layout, list[str]]:
+    """Returns the layout that all the files share, and the files that have rows."""
+    common, filled = None, []
+    for file in files:
         if not (layout := find_layout(file, dialect, expected)):
             continue
         common = common or layout
-        files.append(file)
+        filled.append(file)
         if _outline(layout) != _outline(common):
             raise ValueError(
-                f"The files of {place} must be laid out alike, but {files[0].rpartition('/')[2]!r} and "
-                f"{file.rpartition('/')[2]!r} are not. Their columns are {names.listed(common.names)} and "
+                f"The files of {place} must be laid out alike, but {PurePosixPath(filled[0]).name!r} and "
+                f"{PurePosixPath(file).name!r} are not. Their columns are {names.listed(common.names)} and "
                 f"{names.listed(layout.names)}."
             )
         dialect = replace(dialect, separator=common.separator, header=common.has_header)
         expected = [name for name in common.names if name]
     if not common:
         raise ValueError(f"{place} has no rows of data.")
-    return common, files
+    return common, filled
 
 
 def _outline(layout: Layout) -> object:
     return layout.line_end, list(map(names.fold, layout.names)), layout.above[:-1], len(layout.above)
 
 
-def _is_not_data(columns: list[str], layout: Layout) -> Column:
-    """Empty rows, and those above the data. Spark can skip only one line, so the others are known by their words."""
+def _repeats(columns: list[str], rows: list[Row]) -> Column:
+    """Tells whether a row has the same words as one of `rows`."""
     unseen, gaps = '"\0\ufeff', r"[\x01-\x20\u00a0]+"
-    texts = (" ".join(row[: len(columns)]).translate(str.maketrans("", "", unseen)) for row in layout.above)
-    above = [re.sub(gaps, " ", text).strip(" ") for text in texts]
-    if len(above) == 1 and not any(map(str.isalpha, above[0])):  # The header "0,1" may well be a row too.
-        above = []
-    words = F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " "))
-    has_surplus = F.coalesce(F.col(RAGGED).rlike(r"[\p{L}\p{N}]"), F.lit(False))
-    return words.isin(above) | ((words == "") & ~has_surplus)
+    texts = (" ".join(row[: len(columns)]).translate(str.maketrans("", "", unseen)) for row in rows)
+    wanted = [re.sub(gaps, " ", text).strip(" ") for text in texts]
+    if len(wanted) == 1 and wanted[0] and not any(map(str.isalpha, wanted[0])):  # The header "0,1" may be a row too.
+        wanted = []
+    return F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " ")).isin(wanted)
 
 
-def rows_in_a_cell(columns: dict[str, str], separator: str) -> Column:
-    """The text after a quote that was never closed: it spans lines, and keeps its quote or has a whole row's fields."""
-    separator = f"\\x{{{ord(separator):x}}}"
-    field = rf"[^{separator}\r\n\x01]*+"
-    row = rf"[\r\n](?:{field}{separator}){{{len(columns) - 1}}}{field}(?=[\r\n\x01]|$)"
-    pattern = rf'{row}|(?<![^\x01])"[^\x01\r\n]*+[\r\n][^\x01\r\n]*'
-    found = F.regexp_extract(F.concat_ws("\x01", *columns.values()), pattern, 0)
-    return F.when(found != "", found)
+def _check(frame: DataFrame, columns: list[str], files: list[str], layout: Layout, encoding: str) -> list[Row]:
+    """Has Spark find the files with unusual rows, and checks only those on the driver. Returns their rows of totals."""
+    text = F.concat_ws(" ", *columns)
+    is_ragged = F.col(_RAGGED).rlike(rf'[^\s"\x00\u00a0\ufeff\x{{{ord(layout.separator):x}}}]')
+    is_odd = F.coalesce(is_ragged, F.lit(False)) | text.rlike(r"[\r\n]")
+    unusual = frame.where(is_odd | text.contains("\ufffd") | F.col(columns[0]).rlike(f"^{TOTAL}$"))
+    unusual = unusual.select(F.input_file_name().alias("file"), F.when(is_odd, text).alias("odd"))
+    check = functools.partial(
+        check_rows, encoding=encoding, separator=layout.separator, width=len(columns), above=layout.above
+    )
+    try:
+        [(uris, odd, example)] = unusual.agg(F.collect_set("file"), F.count("odd"), F.min("odd")).collect()
+    except Exception:  # Spark gives up on a cell that is too long, as after an open quote in a large file.
+        list(map(check, files))
+        raise
+    suspects = {PurePosixPath(unquote(uri)).name for uri in uris}
+    results = [check(file) for file in files if PurePosixPath(storage.resolve(file)[1]).name in suspects]
+    if odd > sum(long_rows for long_rows, _ in results):
+        raise ValueError(f"The quotes or line ends in {names.shown(example)} leave it unclear where its cells end.")
+    return [total for _, total in results if total]

@@ -1,11 +1,11 @@
 """A CSV file as people save it gives the clean file's cells, or names the cause."""
 
 import gzip
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from distnn.cli.csv.layout import find_layout
 from distnn.cli.options import Dialect
 from distnn.cli.read import find_source, read_table
 from distnn.cli.typed import with_types
@@ -40,37 +40,17 @@ def read(spark, tmp_path):
         ("People of 2024,,\n,,\n" + CLEAN, {}),
         (",,\n" + CLEAN, {}),
         (CLEAN.replace("\n28", "\nage,city,income\n28"), {}),
+        (CLEAN + "Total,,\n", {}),
         ("sep=,\n" + CLEAN.replace("\n", ",\n"), {}),
         ("|1x3 Cross validator\n" + BODY, {"columns": tuple(NAMES)}),
         ("\ufeff" + BODY, {"columns": tuple(NAMES)}),
         (gzip.compress(CLEAN.encode()), {"name": "people [2] *.CSV.gz"}),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_the_clean_files_cells(read, content, options):
     table = read(content, **options)
     assert table.frame.select(*(table.columns[name] for name in NAMES)).collect() == ROWS
-
-
-@pytest.mark.parametrize(
-    ("content", "expected", "names"),
-    [
-        (BODY, [], ["c1", "c2", "c3"]),
-        ("39,,\n" + BODY, [], ["c1", "c2", "c3"]),
-        ("p,x,s\ne,x,s\np,b,y\n", [], ["c1", "c2", "c3"]),
-        ("class,cap,stem\ne,x,s\np,b,y\n", [], ["class", "cap", "stem"]),
-        ("1,5;2,5\n3,5;4,5\n", [], ["c1", "c2"]),
-        ("town,2023,2024\nBern,1,2\n", ["Town"], ["town", "2023", "2024"]),
-        ("person,place,money\n" + CLEAN, ["income"], NAMES),
-        ("Target,income,,,\na,b,c,d,income\n1,2,3,4,low\n", ["income"], ["a", "b", "c", "d", "income"]),
-        (",age\n0,39\n1,50\n", [], ["", "age"]),
-        ("age\n39\n50\n", [], ["age"]),
-    ],
-)
-def test_the_header_is_told_from_data(tmp_path, content, expected, names):
-    (tmp_path / "a.csv").write_text(content, "utf-8")
-    layout = find_layout(str(tmp_path / "a.csv"), Dialect(), expected)
-    assert layout.names == names and (layout.has_header or not layout.above)
 
 
 @pytest.mark.parametrize(
@@ -80,38 +60,28 @@ def test_the_header_is_told_from_data(tmp_path, content, expected, names):
         ("age,city\n", "has no rows"),
         (CLEAN.encode("cp1252"), "is not utf-8 text.*--encoding cp1252"),
         (CLEAN.encode("utf-16"), "--encoding utf-16"),
+        ("0,1,2\n5,6,7\n", "--header or --no-header"),
         ("a,a\n1,2\n", "several columns named 'a'"),
         ("a,b\n0,1,2\n1,3,4\n", "2 column names.*rows of 3 fields"),
         ("x" * 2**21, "no whole row"),
-        (CLEAN + "31,Paris, Texas,low\n", "more or fewer fields, such as '31,Paris, Texas,low'"),
-        (CLEAN + "31,Par", "more or fewer fields, such as '31,Par'"),
+        (CLEAN + "31,Paris, Texas,low\n", "3 columns, but line 5 has 4 fields: '31,Paris,Texas,low'"),
+        (CLEAN + "31,Par", "line 5 has 2 fields: '31,Par'"),
+        (CLEAN + ",,,lost\n", "line 5 has 4 fields"),
+        (CLEAN + '31,"Bern,low\n' + BODY, "a quote in line 5 "),
+        (CLEAN + BODY * 40 + '1,Bern,"low\n' + "1,Bern,low\n" * 100_000, "a quote in line 125 "),
+        (CLEAN.encode() + b"1,Bern,low\n" * 100_000 + b"1,Z\xfcrich,low\n", "is not utf-8 text"),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_the_cause_is_named(read, content, message):
     with pytest.raises(ValueError, match=message):
-        table = read(content)
-        with_types(table, dict.fromkeys(table.columns))
+        read(content)
 
 
 @pytest.mark.parametrize("content", ["2024\na,b\n20,24\n0,1\n", "0,1\n20,24\n0,1\n"])
 def test_a_row_is_not_lost_for_looking_like_those_above_the_data(read, content):
     table = read(content, header=True)
     assert table.frame.select(*table.columns.values()).collect() == [("20", "24"), ("0", "1")]
-
-
-@pytest.mark.parametrize(
-    ("content", "warns"),
-    [
-        ('size,note\n1,"oops\n2,b\n3,c\n', True),
-        ('note\tsize\n"Big Al\t1\n5" nail\t2\nd\t3\n', True),
-        ('size,note\n1,"two\nlines"\n2,"""b"", she said"\n', False),
-    ],
-)
-def test_rows_that_an_open_quote_swallows_are_named(read, caplog, content, warns):
-    table = read(content)
-    with_types(table, {"size": None})
-    assert ("close the quote" in caplog.text) == warns
 
 
 @pytest.mark.parametrize("format", ["csv", "jsonl", "parquet"])
@@ -141,6 +111,15 @@ def test_a_folders_parts_are_one_table(read):
         read("city,age,income\nBern,3,low\n", "parts/d.csv")
 
 
-def test_a_row_with_nothing_but_a_surplus_field_is_not_taken_for_an_empty_one(read):
-    with pytest.raises(ValueError, match="more or fewer fields"):
-        with_types(read(CLEAN + ",,,lost\n", header=True, separator=","), dict.fromkeys(NAMES))
+@pytest.mark.parametrize("command", ["inspect a.csv", "train a.csv --label kind --out model"])
+def test_an_unclosed_quote_is_an_error_that_names_its_line(distnn, command):
+    rows = [f"{number},{'ab'[number % 2]},nail" for number in range(300)]
+    rows[150] = '150,a,"5 inch'
+    Path("a.csv").write_text("\n".join(["size,kind,note", *rows, ""]))
+    assert "'a.csv' has a quote in line 152 " in distnn(*command.split(), fails=True)
+
+
+def test_cells_of_several_lines_and_a_firm_named_total_are_rows(read):
+    rows = [("Total", "1 Main St\r\nParis, France"), ("Shell", ' 5" nail '), ("Total", "a\nb")]
+    table = read(pd.DataFrame(rows, columns=["firm", "address"]).to_csv(index=False, quoting=1, lineterminator="\r\n"))
+    assert table.frame.collect() == rows
