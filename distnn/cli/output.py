@@ -1,4 +1,6 @@
-"""Writing scored rows, through Spark's writers."""
+"""Writes scored rows through Spark's writers."""
+
+import re
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -12,31 +14,31 @@ MARKER = "_DISTNN"  # Any table that Spark wrote has a _SUCCESS, so that does no
 
 _ENDINGS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 _NOT_WRITTEN = (".xlsx", ".xls", ".gz", ".zip", ".txt")
-_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
-_NUMBER = r"(?i)\A\s*[-+]?([\d.,' \u00a0\u202f]*(e[-+]?\d+)?|inf|infinity)\s*\z"
+# A formula starts with = + - or @. But signs alone, a number, or words with no cell's address among them run nothing.
+_HARMLESS = r"[-+=@/\s]*|[-+][\d.,'\s]*(e[-+]?\d+\s*)?|[-+@]{1,3}(?!.*\b[a-z]{1,3}\$?\d+\b)[\w .,%$']*"
+_FORMULA = rf"(?i)\A\s*(?=[-+=@\uff0b\uff0d\uff1d\uff20])(?!({_HARMLESS})\Z)"
 _TIME = "yyyy-MM-dd'T'HH:mm:ss.SSSSSS"  # Spark's own format drops the microseconds.
 
 
 def file_format(out: str) -> str | None:
-    """The format that the name asks for, or None for a folder."""
+    """Returns the format that the name asks for, or None for a folder."""
     if out.lower().endswith(_NOT_WRITTEN):
         raise ValueError(f"--out can end in {', '.join(_ENDINGS)}, or name a folder, but it is {out!r}.")
     return next((format for ending, format in _ENDINGS.items() if out.lower().endswith(ending)), None)
 
 
 def write(frame: DataFrame, names: list[str], format: str, target: str, one_file: bool) -> None:
-    """`names` are the columns' names in the file."""
+    """Writes the rows to `target`, under the column names `names`."""
     frame = frame.toDF(*(f"_{index}" for index in range(len(names))))
     options: dict[str, str | bool] = {"timestampFormat": f"{_TIME}XXX", "timestampNTZFormat": _TIME}
+    options |= {"ignoreNullFields": False, "ignoreLeadingWhiteSpace": False, "ignoreTrailingWhiteSpace": False}
     if format in ("csv", "tsv"):
         frame = frame.select(*map(_as_cell, frame.schema))
-        names = [f"'{name}" if name.lstrip().startswith(tuple("=+-@")) else name for name in names]
+        names = [f"'{name}" if re.match(_FORMULA, name) else name for name in names]
         options |= {"header": True, "sep": "," if format == "csv" else "\t", "escape": '"', "emptyValue": ""}
         format = "csv"
     folder = f"{target}-parts" if one_file else target
     frame = frame.coalesce(1) if one_file else frame
-    if len(set(map(str.lower, names))) < len(names):  # As probability_Yes and probability_yes are.
-        frame.sparkSession.conf.set("spark.sql.caseSensitive", "true")
     frame.toDF(*names).write.save(spark_path(folder), format, None, None, **options)
     if one_file:
         [part] = (name for name in storage.list_files(folder) if name.startswith("part-"))
@@ -47,14 +49,14 @@ def write(frame: DataFrame, names: list[str], format: str, target: str, one_file
 
 
 def _as_cell(field: T.StructField) -> Column:
-    """A spreadsheet runs text that starts as a formula does, unless an apostrophe comes first."""
+    """Makes a column fit for CSV. An apostrophe in front keeps a spreadsheet from running text as a formula."""
     column = F.col(field.name)
     if isinstance(field.dataType, T.BinaryType):
         return F.hex(column)
     if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
         return F.to_json(column)
-    if isinstance(field.dataType, T.UserDefinedType):
+    if isinstance(field.dataType, T.UserDefinedType | T.NullType):
         return column.cast("string")
     if isinstance(field.dataType, T.StringType):
-        return F.when(column.rlike(_FORMULA) & ~column.rlike(_NUMBER), F.concat(F.lit("'"), column)).otherwise(column)
+        return F.when(column.rlike(f"(?U){_FORMULA}"), F.concat(F.lit("'"), column)).otherwise(column)
     return column

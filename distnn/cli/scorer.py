@@ -32,11 +32,10 @@ logger = logging.getLogger("distnn")
 
 
 class Scored(NamedTuple):
-    """`written` and `typed` say which of the frame's columns has each of the data's, before and after it is typed."""
+    """`written` says which of the frame's columns has each of the data's, as the files have it."""
 
     frame: DataFrame
     written: dict[str, str]
-    typed: dict[str, str]
 
 
 class Scorer:
@@ -71,8 +70,7 @@ class Scorer:
         inputs = {name: typed.columns[name] for name in stage.features}
         inputs |= {TRUTH: typed.columns[label]} if label else {}
         frame = typed.frame.select("*", *(F.col(column).alias(name) for name, column in inputs.items()))
-        retyped = {table.columns[table.find(name, by_number=False)]: typed.columns[name] for name in wanted}
-        return Scored(frame, table.columns, {name: retyped.get(own, own) for name, own in table.columns.items()})
+        return Scored(frame, table.columns | table.exact)
 
     def _images(self, spark: SparkSession, source: Source, label: str | None) -> Scored:
         encoder = self.stage._encoder
@@ -83,7 +81,7 @@ class Scorer:
         frame = images.as_pixels(images.read_images(spark, source, training=False, labelled=bool(label)), shape)
         own = {name: name for name in frame.columns if name != "features"}
         frame = frame.withColumn(TRUTH, F.col("label")) if label else frame
-        return Scored(frame.withColumnRenamed("features", self.stage.features[0]), own, own)
+        return Scored(frame.withColumnRenamed("features", self.stage.features[0]), own)
 
     def _warn_of_new_categories(self, typed: Typed) -> None:
         """A category that has been renamed since training would otherwise go unnoticed."""

@@ -14,7 +14,7 @@ from distnn.cli.names import listed
 from distnn.cli.options import Dialect
 from distnn.cli.publishing import publishing
 from distnn.cli.read import find_source
-from distnn.cli.scorer import PREDICTION, PROBABILITIES, TRUTH, Scorer
+from distnn.cli.scorer import PREDICTION, PROBABILITIES, TRUTH, Scored, Scorer
 
 _MOST_PROBABILITIES = 100
 _SHOWN_ROWS = 20
@@ -58,25 +58,25 @@ def _class_scores(rows: DataFrame, classes: int) -> dict[str, float]:
 def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Dialect) -> None:
     scorer, source = Scorer(model), find_source(data, dialect.format)
     if out is None:
-        frame, names = _with_predictions(scorer, scorer.score(source, dialect), as_written=True)
+        frame, names = _with_predictions(scorer, scorer.score(source, dialect))
         frame.toDF(*names).show(_SHOWN_ROWS)
         return
     named_format = output.file_format(out)
     format = named_format or (source.format if source.format in ("csv", "json") else "parquet")
     with publishing(out, overwrite, output.MARKER, [model, data]) as draft:
-        frame, names = _with_predictions(scorer, scorer.score(source, dialect), as_written=format in ("csv", "tsv"))
+        frame, names = _with_predictions(scorer, scorer.score(source, dialect))
         output.write(frame, names, format, draft, one_file=named_format is not None)
     click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")
 
 
-def _with_predictions(scorer: Scorer, scored: Any, as_written: bool) -> tuple[DataFrame, list[str]]:
-    """The data's columns and the new ones, with their names. Cells stay `as_written`, or features have their types."""
+def _with_predictions(scorer: Scorer, scored: Scored) -> tuple[DataFrame, list[str]]:
+    """Returns the data's columns, as the files have them, and the new ones, with the names of both."""
     added, classes = {"prediction": F.col(PREDICTION)}, scorer.stage.labels
     if classes is not None:
         added["confidence"] = F.array_max(PROBABILITIES)
         if len(classes) <= _MOST_PROBABILITIES:
             added |= {f"probability_{value}": F.col(PROBABILITIES)[index] for index, value in enumerate(classes)}
-    own = scored.written if as_written else scored.typed
+    own = scored.written
     if taken := [name for name in own if name.lower() in map(str.lower, added)]:
         raise ValueError(f"The data already has the columns {listed(taken)}. Remove or rename them.")
     return scored.frame.select(*own.values(), *added.values()), [*own, *added]

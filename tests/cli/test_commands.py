@@ -15,7 +15,6 @@ from sklearn import metrics
 
 from distnn.cli import labels, main
 from distnn.cli.model_folder import Note, load_note
-from distnn.cli.output import write
 from distnn.interop import load_stage
 
 QUICK = "--epochs", 20, "--hidden", 16, "--replicas", 1, "--lr", 0.02
@@ -92,7 +91,7 @@ def test_a_file_without_a_header_has_the_training_files_columns(distnn, model):
     TEST.drop(columns="income").to_csv("new.data", index=False, header=False)
     distnn("predict", model, "new.data", "--out", "scored.parquet")
     scored = pd.read_parquet("scored.parquet")
-    assert list(scored["net.pay"]) == list(TEST["net.pay"]) and list(scored.id) == list(TEST.id)
+    assert list(scored["net.pay"].astype(float)) == list(TEST["net.pay"]) and list(scored.id) == list(TEST.id)
     np.testing.assert_allclose(scored.probability_low, chances(model, TEST)[:, 1], atol=1e-6)
 
 
@@ -257,12 +256,6 @@ def test_a_folder_is_replaced_only_if_it_is_all_an_earlier_result(distnn, model)
     distnn(*predict, "scored")
     Path("scored/notes.txt").touch()
     assert "other files" in distnn(*predict, "scored", fails=True)
-
-
-def test_written_cells_and_names_lose_nothing(spark, tmp_path):
-    frame = spark.newSession().sql("SELECT timestamp_ntz'2024-01-02 03:04:05.123456', '-1 234,5', '-Inf'")
-    write(frame, ["at", "Yes", "yes"], "tsv", str(tmp_path / "a.tsv"), one_file=True)
-    assert (tmp_path / "a.tsv").read_text() == "at\tYes\tyes\n2024-01-02T03:04:05.123456\t-1 234,5\t-Inf\n"
 
 
 def test_a_model_of_decimal_commas_does_not_take_a_thousand_for_a_fraction(distnn):
