@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -70,7 +70,9 @@ class Shard:
     def __len__(self) -> int:
         return self.summary.shard_rows(self.replica, self.replicas)
 
-    def batches(self, seed: int, epoch: int, batch_size: int, first_step: int = 0) -> Iterator[MiniBatch]:
+    def batches(
+        self, seed: int, epoch: int, batch_size: int, first_step: int = 0, padding: Sequence[int] = ()
+    ) -> Iterator[MiniBatch]:
         """This replica's part of each step of an epoch, from `first_step` on. A part may be empty.
 
         Over all replicas, every step but the last has `batch_size` rows, and each row is used once.
@@ -78,12 +80,13 @@ class Shard:
         steps = range(first_step, self.summary.steps_per_epoch(batch_size) + 1)
         ends = (len(range(self.replica, min(step * batch_size, self.summary.rows), self.replicas)) for step in steps)
         start = next(ends, len(self))
-        return self._deal(self._windows(start, [seed % 2**64, epoch, self.replica, _SHUFFLE_STREAM]), start, ends)
+        windows = self._windows(start, [seed % 2**64, epoch, self.replica, _SHUFFLE_STREAM])
+        return self._deal(windows, start, ends, padding)
 
-    def in_order(self, batch_size: int) -> Iterator[MiniBatch]:
+    def in_order(self, batch_size: int, padding: Sequence[int] = ()) -> Iterator[MiniBatch]:
         """All the rows by rank, at most `batch_size` at a time. No batch is empty."""
         ends = (min(start + batch_size, len(self)) for start in range(0, len(self), batch_size))
-        return self._deal(self._windows(0, None), 0, ends)
+        return self._deal(self._windows(0, None), 0, ends, padding)
 
     def close(self) -> None:
         self._rows.close()
@@ -105,7 +108,7 @@ class Shard:
             skip = max(0, skip - count)
 
     def _deal(
-        self, windows: Iterator[tuple[Block, np.ndarray]], start: int, ends: Iterable[int]
+        self, windows: Iterator[tuple[Block, np.ndarray]], start: int, ends: Iterable[int], padding: Sequence[int]
     ) -> Iterator[MiniBatch]:
         block, order = self.summary.first_rows, np.arange(0)
         for count in (stop - begin for begin, stop in itertools.pairwise(itertools.chain([start], ends))):
@@ -118,9 +121,9 @@ class Shard:
             rows, order = order[:count], order[count:]
             if earlier:
                 whole = join([*earlier, block.take(rows)])
-                yield self.summary.batch(whole, np.arange(len(whole)))
+                yield self.summary.batch(whole, np.arange(len(whole)), padding)
             else:
-                yield self.summary.batch(block, rows)
+                yield self.summary.batch(block, rows, padding)
 
 
 def span_rows(summary: Summary) -> int:

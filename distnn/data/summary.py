@@ -12,12 +12,11 @@ import numpy as np
 from distnn.data.batch import MiniBatch
 from distnn.data.blocks import Block, join
 from distnn.data.columns import Column, DataError, Stored, with_extremes
-from distnn.data.keys import key_sum, rank_order, row_keys
+from distnn.data.examples import choose_examples, lengths_of
+from distnn.data.keys import key_sum, row_keys
 from distnn.data.ragged import as_sequences
 from distnn.data.ragged_rows import LABEL_PADDING
 from distnn.data.values import Values, take
-
-_EXAMPLE_ROWS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +33,8 @@ class Summary:
     labels: tuple[Column, ...]
     weights: Column | None
     label_places: tuple[int, ...]  # Which of a block's columns holds each label.
-    first_rows: Block  # Those of lowest rank.
+    first_rows: Block  # See `choose_examples`.
+    first_origins: np.ndarray  # Their names for errors, if a feature is encoded or ragged.
     name: str = "training"
 
     @property
@@ -52,13 +52,16 @@ class Summary:
     def shard_rows(self, replica: int, replicas: int) -> int:
         return len(range(replica, self.rows, replicas))
 
-    def batch(self, block: Block, rows: np.ndarray) -> MiniBatch:
-        """The given rows, in fresh arrays that a transform may overwrite."""
+    def batch(self, block: Block, rows: np.ndarray, padding: Sequence[int] = ()) -> MiniBatch:
+        """The given rows, in fresh arrays that a transform may overwrite. `padding` has each feature's, if not 0."""
         stored = block.columns
-        features = [
+        features: list[Any] = [
             column.for_batch(take(values, rows), sparse)
             for column, values, sparse in zip(self.features, stored, self._sparse)
         ]
+        for place in [place for place, value in enumerate(padding) if value]:
+            ends = lengths_of(self.features[place], block.take(rows), place).clip(1)  # An empty row keeps its zeros.
+            features[place][np.arange(features[place].shape[1]) >= ends[:, None]] = padding[place]
         labels = [_labels(column, take(stored[place], rows)) for column, place in zip(self.labels, self.label_places)]
         origins: Any = take(stored[-1], rows) if self._encoded else None
         weights: Any = self.weights and self.weights.for_batch(take(stored[-1 - self._encoded], rows), False)
@@ -71,6 +74,7 @@ class Summary:
         features = tuple(map(Column.merge, self.features, other.features))
         labels = tuple(map(Column.merge, self.labels, other.labels))
         candidates = join([self.first_rows, other.first_rows])
+        chosen = choose_examples(candidates, features, dict(zip(self.label_places, labels)))
         return replace(
             self,
             rows=self.rows + other.rows,
@@ -78,7 +82,8 @@ class Summary:
             features=features,
             labels=labels,
             weights=self.weights and other.weights and self.weights.merge(other.weights),
-            first_rows=_first_rows(candidates),
+            first_rows=candidates.take(chosen),
+            first_origins=np.concatenate([self.first_origins, other.first_origins])[chosen],
         )
 
     @cached_property
@@ -101,9 +106,11 @@ def pack(
 ) -> Packed:
     """Key and describe one or more rows. A label that is one of the features is stored once.
 
-    `origins` names the rows for error messages. It is called only if a feature is encoded, and takes no part in a key.
+    `origins` names the rows for error messages. It is called only if a feature is encoded or ragged.
     """
-    if any(column.is_ragged for column, _ in features):
+    feature_columns = tuple(column for column, _ in features)
+    is_ragged = any(column.is_ragged for column in feature_columns)
+    if is_ragged:
         labels = list(map(as_sequences, labels))
     stored = list(features)
     label_places = []
@@ -116,17 +123,21 @@ def pack(
             stored.append(label)
     weighted = [] if weights is None else [_checked_weights(weights)]
     columns = [values for _, values in (*stored, *weighted)]
-    if any(column.kind == "encoded" for column, _ in features):
-        columns.append(np.array(origins(), object))
+    is_encoded = any(column.kind == "encoded" for column in feature_columns)
+    names = origins() if is_encoded or is_ragged else ()
+    if is_encoded:
+        columns.append(np.array(names, object))
     block = Block(tuple(columns), row_keys([*features, *labels, *weighted]))
+    chosen = choose_examples(block, feature_columns, {place: label[0] for place, label in zip(label_places, labels)})
     summary = Summary(
         rows=len(block),
         key_sum=key_sum(block.keys),
-        features=tuple(column for column, _ in features),
+        features=feature_columns,
         labels=tuple(with_extremes(label)[0] for label in labels),
         weights=weighted[0][0] if weighted else None,
         label_places=tuple(label_places),
-        first_rows=_first_rows(block),
+        first_rows=block.take(chosen),
+        first_origins=np.array([names[row] if names else "A row" for row in chosen], object),
     )
     return summary, block
 
@@ -161,10 +172,3 @@ def _checked_weights(weights: Stored) -> Stored:
     if column.extremes[0] < 0:
         raise DataError(f"{column.name} holds the weight {column.extremes[0]:g}. Weights must be 0 or more.")
     return replace(column, kind="float"), np.asarray(values, np.float32)
-
-
-def _first_rows(block: Block) -> Block:
-    high = block.keys[:, 0]
-    count = min(_EXAMPLE_ROWS, len(block))
-    candidates = np.flatnonzero(high <= np.partition(high, count - 1)[count - 1])
-    return block.take(candidates[rank_order(block.keys[candidates])[:count]])

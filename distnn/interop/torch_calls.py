@@ -1,6 +1,5 @@
 """Runs a PyTorch module on fields, so that a repeated step gives the same bits."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from distnn.autodiff.field import DifferentiableField, recording
 from distnn.autodiff.tracing import traced
 from distnn.interop.torch_fields import Graph, TorchField, TorchParameter, to_tensor
-from distnn.nn.random import generator, is_seeded
-
-_generator_in_use = threading.Lock()
+from distnn.interop.torch_random import seeded
+from distnn.nn.module import changed_in_forward
+from distnn.nn.random import is_seeded
 
 
 @traced
@@ -40,8 +39,8 @@ def call_torch_module(
         stack.enter_context(torch.set_grad_enabled(recording.enabled))
         tensors, keywords = replaced((inputs, options), DifferentiableField, as_tensor)
         stack.enter_context(running_on(torch.device(device)))
-        if is_seeded():
-            stack.enter_context(_kept_in_place(module, [field.tensor for field in learning]))
+        if is_seeded() and recording.enabled:
+            stack.enter_context(_left_alone(module, parameters))
         if autocast:
             stack.enter_context(torch.autocast(torch.device(device).type, torch.bfloat16))
         if module.training and any(isinstance(x, torch.Tensor) and x.shape[:1] == (1,) for x in tensors[:1]):
@@ -71,36 +70,19 @@ def running_on(device: torch.device, draws: bool = True) -> Iterator[None]:
         if device.type == "cuda":  # Autocast and `.cuda()` use the thread's current GPU, which may be another task's.
             stack.enter_context(torch.cuda.device(device))
         if draws and is_seeded():
-            stack.enter_context(_seeded(device))
+            stack.enter_context(seeded(device))
         yield
 
 
 @contextmanager
-def _kept_in_place(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """A tensor that stopped being a view of the flat weights would never see another update."""
-    addresses = [tensor.data_ptr() for tensor in tensors]
+def _left_alone(module: torch.nn.Module, parameters: Sequence[TorchParameter]) -> Iterator[None]:
+    """Replicas share their weights, and a tensor that stopped being a view of them would never see another update."""
+    before = [(field.tensor, field.tensor.data_ptr(), field.tensor._version) for field in parameters]
     yield
-    for tensor, address in zip(tensors, addresses):
-        if tensor.data_ptr() != address:
+    for tensor, address, version in before:
+        if tensor.data_ptr() != address or tensor._version != version:
             name = next((name for name, each in module.named_parameters() if each is tensor), "?")
-            raise ValueError(
-                f"`forward` replaced the data of the parameter '{name}', which the fit could then not update. "
-                "Leave the parameter as it is, and compute with a changed copy of it."
-            )
-
-
-@contextmanager
-def _seeded(device: torch.device) -> Iterator[None]:
-    """PyTorch has one generator for all threads, so replicas take turns at it, and leave it as the user had it."""
-    sources = [torch.default_generator]
-    if device.type == "cuda":
-        sources.append(torch.cuda.default_generators[device.index])
-    seed = int(generator().integers(2**63))
-    with _generator_in_use, ExitStack() as restore:
-        for source in sources:
-            restore.callback(source.set_state, source.get_state())
-            source.manual_seed(seed)
-        yield
+            raise changed_in_forward(name)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, Parameter
+from distnn.interop.torch_module import REENTRANT_FIX
+from distnn.interop.torch_random import backward_pass
 from distnn.kernels.memory import Array
 
 _NOTHING = np.zeros((), np.float32)
@@ -110,7 +112,13 @@ class _BackwardPass:
 
     def gradient(self, index: int, as_tensor: bool, _: Array) -> Any:
         if not self._gradients:
-            self._gradients = torch.autograd.grad(self._results, self._leaves, self._seeds, allow_unused=True)
+            try:
+                with backward_pass():
+                    self._gradients = torch.autograd.grad(self._results, self._leaves, self._seeds, allow_unused=True)
+            except RuntimeError as error:
+                if "checkpoint" in str(error).lower() and ".grad()" in str(error):
+                    raise ValueError(REENTRANT_FIX) from error
+                raise
         gradient = self._gradients[index]
         if as_tensor:
             return gradient

@@ -38,11 +38,11 @@ class TorchLoss(FunctionLoss):
         if hasattr(function, "ignore_index"):
             self.ignore_index = function.ignore_index
         self._described = f"torch:{FunctionLoss(function)!r}"
-        self._function: Any = copy.deepcopy(function)
+        self.function: Any = copy.deepcopy(function)
         if self.is_stock:
             self._described += repr({k: v for k, v in vars(function).items() if k[0] != "_" and k != "training"})
-            self._described += repr([buffer.tolist() for buffer in self._function.buffers()])
-            self._function.reduction = "none"
+            self._described += repr([buffer.tolist() for buffer in self.function.buffers()])
+            self.function.reduction = "none"
 
     def forward(self, output: Any, *labels: DifferentiableField) -> DifferentiableField:
         fields: list[Any] = []
@@ -57,27 +57,27 @@ class TorchLoss(FunctionLoss):
             tensors = replaced(output, DifferentiableField, tensor_of)
             device = fields[0].tensor.device
             targets = [self._fitted(to_tensor(label.forward, device), tensors) for label in labels]
-            function = self._function.to(device) if isinstance(self._function, torch.nn.Module) else self._function
+            function = self.function.to(device) if isinstance(self.function, torch.nn.Module) else self.function
             with running_on(device, draws=not self.is_stock):
                 return TorchField(function(tensors, *targets), fields[0].graph)
 
     def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
         total, weight = super().total(output, *labels, weights=weights)
-        if type(self._function) in _FOR_CLASSES and (classes := as_field(labels[0]).forward).shape != output.shape:
+        if type(self.function) in _FOR_CLASSES and (classes := as_field(labels[0]).forward).shape != output.shape:
             shares = (classes != self.ignore_index).astype(np.float64)
-            if self._function.weight is not None:
-                shares *= self._function.weight.cpu().numpy()[np.where(shares, classes, 0).astype(np.int64)]
+            if self.function.weight is not None:
+                shares *= self.function.weight.cpu().numpy()[np.where(shares, classes, 0).astype(np.int64)]
             weight = float((shares if weights is None else shares * row_weights(weights, shares.shape)).sum())
         return total, weight
 
     def check_labels(self, labels: Array, output_shape: Sequence[int], column: str) -> None:
         super().check_labels(labels, output_shape, column)
-        if type(self._function) in _FOR_CLASSES:
+        if type(self.function) in _FOR_CLASSES:
             nn.CrossEntropyLoss(ignore_index=self.ignore_index).check_labels(labels, output_shape, column)
 
     def _fitted(self, label: torch.Tensor, output: Any) -> torch.Tensor:
         """A column may hold classes as doubles, or one value a row, which PyTorch would refuse or broadcast."""
-        if type(self._function) in _FOR_CLASSES and label.shape != output.shape:
+        if type(self.function) in _FOR_CLASSES and label.shape != output.shape:
             return label.long().reshape(output.shape[:1] + output.shape[2:])
         if self.is_stock:
             if label.numel() != output.numel():

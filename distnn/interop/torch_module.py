@@ -19,6 +19,11 @@ from distnn.nn.predicting import Transform
 if TYPE_CHECKING:
     from distnn.interop.torch_fields import TorchParameter
 
+REENTRANT_FIX = (
+    "A fit gets no gradients through torch.utils.checkpoint with use_reentrant=True. Pass use_reentrant=False, which a "
+    "Hugging Face model takes as gradient_checkpointing_kwargs={'use_reentrant': False}."
+)
+
 
 class TorchModule(Module):
     """Lets a trainer train `module`, a `torch.nn.Module`, in place. Its weights are kept on the CPU between fits.

@@ -1,9 +1,10 @@
 """Measures of a model over all rows, each equal to scikit-learn's however the rows are split."""
 
+import copy
 import re
 from collections.abc import Iterable
 
-from distnn.metrics.classes import AUC, F1, Accuracy, AveragePrecision, TopKAccuracy
+from distnn.metrics.classes import AUC, F1, Accuracy, AveragePrecision, ClassMetric, TopKAccuracy
 from distnn.metrics.metric import Metric
 from distnn.metrics.ranking import NDCG, HitRatio
 from distnn.metrics.values import MAE, R2, RMSE
@@ -22,14 +23,17 @@ __all__ = [
     "TopKAccuracy",
 ]
 
-_FOR_CLASSES = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1)}
-_FOR_VALUES = {kind.name: kind for kind in (MAE, RMSE, R2)}
+_BY_NAME = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1, MAE, RMSE, R2)}
 
 
 def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss: object = None) -> list[Metric]:
-    """Metrics from names or objects. Those given by name skip the labels that `loss` ignores."""
+    """Metrics from names or objects. Those with the default `ignore_index` skip the labels that `loss` ignores."""
     given = [metrics] if isinstance(metrics, (str, Metric)) else metrics or []
-    resolved = [m if isinstance(m, Metric) else _named(m, getattr(loss, "ignore_index", -100)) for m in given]
+    resolved = [metric if isinstance(metric, Metric) else _named(metric) for metric in given]
+    for place, metric in enumerate(resolved):
+        if isinstance(metric, ClassMetric) and metric.ignore_index == -100:
+            resolved[place] = metric = copy.copy(metric)
+            metric.ignore_index = getattr(loss, "ignore_index", -100)
     names = ["loss"]
     for metric in resolved:
         if not hasattr(metric, "name"):
@@ -40,16 +44,14 @@ def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss:
     return resolved
 
 
-def _named(name: object, ignore_index: int) -> Metric:
+def _named(name: object) -> Metric:
     if not isinstance(name, str):
         raise TypeError(f"A metric is a name such as 'accuracy', or a Metric object, but got {name!r}.")
-    if name in _FOR_CLASSES:
-        return _FOR_CLASSES[name](ignore_index=ignore_index)
-    if name in _FOR_VALUES:
-        return _FOR_VALUES[name]()
+    if name in _BY_NAME:
+        return _BY_NAME[name]()
     if top := re.fullmatch(r"top_?(\d+)(_accuracy)?", name):
-        return TopKAccuracy(int(top[1]), ignore_index=ignore_index, name=name)
+        return TopKAccuracy(int(top[1]), name=name)
     if top := re.fullmatch(r"(hit_ratio|ndcg)(?:_at_(\d+))?", name):
         return (NDCG if top[1] == "ndcg" else HitRatio)(int(top[2] or 10), name=name)
-    known = [*_FOR_CLASSES, "top_5_accuracy", *_FOR_VALUES, "hit_ratio_at_10", "ndcg_at_10"]
+    known = [*_BY_NAME, "top_5_accuracy", "hit_ratio_at_10", "ndcg_at_10"]
     raise ValueError(f"Unknown metric {name!r}. The names are {known}.")

@@ -11,8 +11,10 @@ from distnn.metrics.metric import Metric
 from distnn.nn.class_losses import are_probabilities, check_classes, class_labels
 
 
-class _ClassMetric(Metric):
-    """Reads (N, classes, ...) as scores of the classes, and one number per label as a logit of class 1."""
+class ClassMetric(Metric):
+    """Reads (N, classes, ...) as scores of the classes, and one number per label as the score of class 1."""
+
+    _takes_logits = True  # Otherwise probabilities, or for several classes their logs. A fit finds out which.
 
     def __init__(self, *, ignore_index: int = -100, name: str | None = None) -> None:
         self.name, self.ignore_index = name or self.name, ignore_index
@@ -25,8 +27,8 @@ class _ClassMetric(Metric):
                     f"{self.name!r} reads one output as two classes, 0 and 1, but a batch of labels holds {others[0]}. "
                     "Give the model an output for each class, or for numbers use a metric such as 'rmse'."
                 )
-            logits = output.reshape(len(output), 1, *output.shape[2:])
-            output = np.concatenate([np.zeros_like(logits), logits], axis=1)
+            ones = output.reshape(len(output), 1, *output.shape[2:])
+            output = np.concatenate([np.full_like(ones, 0 if self._takes_logits else 0.5, np.float64), ones], axis=1)
         elif are_probabilities(labels.shape, output.shape):
             if not np.allclose(labels.sum(1), 1, atol=1e-3):
                 raise ValueError(f"{self.name!r} needs one class for each row, but got labels that do not add up to 1.")
@@ -39,7 +41,7 @@ class _ClassMetric(Metric):
         return scores[counted], labels[counted].astype(np.int64), weights.repeat(len(labels) // len(weights))[counted]
 
 
-class Accuracy(_ClassMetric):
+class Accuracy(ClassMetric):
     """The share of labels whose class has the highest score."""
 
     name = "accuracy"
@@ -49,7 +51,7 @@ class Accuracy(_ClassMetric):
         return weights[scores.argmax(1) == labels].sum(), weights.sum()
 
 
-class TopKAccuracy(_ClassMetric):
+class TopKAccuracy(ClassMetric):
     """The share of labels whose class is among the `k` with the highest scores. Ties go to the higher class."""
 
     def __init__(self, k: int = 5, *, ignore_index: int = -100, name: str | None = None) -> None:
@@ -65,7 +67,7 @@ class TopKAccuracy(_ClassMetric):
         return weights[(ahead.sum(1) < self.k) & ~np.isnan(own[:, 0])].sum(), weights.sum()
 
 
-class F1(_ClassMetric):
+class F1(ClassMetric):
     """The harmonic mean of precision and recall: class 1's for two classes, and the "macro" average for more."""
 
     name = "f1"
@@ -99,18 +101,19 @@ class F1(_ClassMetric):
         return float(np.average(scores, weights=actual if self.average == "weighted" else mentions > 0))
 
 
-class _RankingMetric(_ClassMetric):
+class _RankingMetric(ClassMetric):
     """Exact, so its partial keeps every row: the row's width, then each row's weight, label and scores.
 
-    With more than two classes it is the mean over those present, each against the rest, by softmax probability.
+    With more than two classes it is the mean over those present, each against the rest, by its probability.
     """
 
     def summarize(self, output: Array, labels: Array, weights: Array) -> Any:
         scores, labels, weights = self._rows(output, labels, weights)
         scores = scores.astype(np.float64)
         if scores.shape[1] == 2:
-            scores = scores[:, 1:] - scores[:, :1]  # ranks as the probability does, and does not saturate
-        else:
+            # The difference of two logits ranks as the probability does, and does not saturate.
+            scores = scores[:, 1:] - scores[:, :1] * self._takes_logits
+        elif self._takes_logits:
             scores = np.exp(scores - scores.max(1, keepdims=True))
             scores /= scores.sum(1, keepdims=True)
         rows = np.column_stack([weights, labels, scores])[weights > 0]

@@ -98,10 +98,13 @@ class Module:
 
     def extra_parameters(self) -> list[Array]:
         """The float buffers themselves: batch norm's running mean, then its variance, layer by layer."""
+        return [buffer for _, buffer in self._named_extra_parameters()]
+
+    def _named_extra_parameters(self) -> list[tuple[str, Array]]:
         return [
-            buffer
-            for module in self.modules()
-            for _, buffer in module._own_buffers()
+            (_join(path, name), buffer)
+            for path, module in self.named_modules()
+            for name, buffer in module._own_buffers()
             if buffer.dtype.kind in module._synced_kinds
         ]
 
@@ -192,6 +195,13 @@ class Module:
         for path, module in self.named_modules():
             if module is error.layer:
                 error.place = f"Layer '{path}' ({kind}): " if path else f"{kind}: "
+
+
+def changed_in_forward(name: str) -> ValueError:
+    return ValueError(
+        f"`forward` changes the parameter '{name}', as an Embedding's max_norm does, but replicas share their weights, "
+        "and only the optimizer may change them. Compute with a changed copy of the parameter instead."
+    )
 
 
 def _as_input(value: Any) -> Any:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 import inspect
-import re
 from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame
-from xxhash import xxh3_64_hexdigest
 
-from distnn import nn, storage
+from distnn import nn
 from distnn.callbacks import EarlyStopping
 from distnn.data.columns import DataError
 from distnn.data.local import plain_errors
@@ -29,8 +27,9 @@ from distnn.spark.frames import find_field
 from distnn.spark.shipping import is_connect
 from distnn.spark.stage_columns import indexed_count, label_type, split_validation, table_roles
 from distnn.spark.trainer import SparkTrainer
-from distnn.train import defaults, snapshot
+from distnn.train import defaults, fingerprint
 from distnn.train.history import History
+from distnn.train.preflight.logits import are_distributions
 from distnn.train.recipe import as_list
 
 _FOR_BUILT_NETWORKS = ("hiddenLayers", "dropout", "categoricalCols", "maxCategories")
@@ -162,7 +161,10 @@ def _own_network(
                 f"{inspect.signature(network.forward)}. To pass them as one, join them with VectorAssembler."
             ) from None
     encoder = PlainColumns(names, input_shapes(stage.getInputShape(), len(names)), transforms)
-    outputs = run_network(network, encoder, found.example, roles.origin).shape[1]
+    values = run_network(network, encoder, found.example, roles.origin)
+    if isinstance(target, Classes) and are_distributions(values):
+        raise DataError("The model returns probabilities, but a classifier takes logits. Drop its last softmax.")
+    outputs = values.shape[1]
     if isinstance(target, Classes) and target.numeric and outputs > 1:
         labels = map(int, everything.sketches[roles.label].counts)
         if strays := [label for label in labels if not 0 <= label < outputs]:
@@ -202,10 +204,6 @@ def _run_folder(stage: Any, network: nn.Module, roles: TableRoles, *frames: Data
     facts = sorted(
         (param.name, repr(value)) for param, value in stage.extractParamMap().items() if param.name not in aside
     )
-    steps = [
-        getattr(step, "__qualname__", step) for step in as_list(stage.getTransforms()) + as_list(stage.getAugment())
-    ]
     rows = [stage_rows.checksum(df, roles) for df in frames if df is not None]
-    weights = snapshot.checksum([parameter.forward for parameter in network.parameters()])
-    name = xxh3_64_hexdigest(re.sub(r" at 0x\w+", "", repr((facts, steps, rows, network, weights))).encode())
-    return storage.join(stage.getCheckpointDir(), name)
+    transforms = as_list(stage.getTransforms()) + as_list(stage.getAugment())
+    return fingerprint.run_folder(stage.getCheckpointDir(), network, facts, rows, transforms)

@@ -35,9 +35,7 @@ from distnn.train.base import BaseTrainer
 from distnn.train.evaluation import combine
 from distnn.train.history import History
 from distnn.train.loop import sum_spec
-from distnn.train.preflight import try_rows
 from distnn.train.recipe import whole_number
-from distnn.train.replica import Blueprint
 from distnn.train.run import Run
 from distnn.train.trainer import predict_arrays
 
@@ -72,6 +70,7 @@ class SparkTrainer(BaseTrainer):
         checkpoint_dir: storage.Location | None = None,
         checkpoint_every: int | None = None,
         keep_checkpoints: int = 2,
+        strict_resume: bool = True,
         progress: bool | None = None,
         exchange: str = "driver",
         compression: str | None = None,
@@ -96,6 +95,7 @@ class SparkTrainer(BaseTrainer):
             checkpoint_dir=checkpoint_dir,
             checkpoint_every=checkpoint_every,
             keep_checkpoints=keep_checkpoints,
+            strict_resume=strict_resume,
             progress=progress,
         )
         if exchange not in ("driver", "peer"):
@@ -135,13 +135,18 @@ class SparkTrainer(BaseTrainer):
         start = self._start(epochs, cluster.cores(spark.sparkContext), validation is not None)
         columns = (features_col, label_col, weight_col, input_shape)
         with contextlib.ExitStack() as stack:
-            sets = [
-                stack.enter_context(_sharded(spark, rows, start.snapshot.replicas, name, *columns))
-                for name, rows in (("training", data), ("validation", validation))
-                if name == "training" or rows is not None
-            ]
+
+            @functools.cache  # It runs again only if the loss turns out to need another number of replicas.
+            def shard(replicas: int) -> list[ShardedRows]:
+                return [
+                    stack.enter_context(_sharded(spark, rows, replicas, name, *columns))
+                    for name, rows in (("training", data), ("validation", validation))
+                    if name == "training" or rows is not None
+                ]
+
+            sets = shard(start.snapshot.replicas)
             held_out = sets[1].summary if len(sets) > 1 else None
-            return self._fit(start, sets[0].summary, held_out, functools.partial(self._train, sets))
+            return self._fit(start, sets[0].summary, held_out, lambda run: self._train(shard(run.plan.replicas), run))
 
     def _train(self, sets: list[ShardedRows], run: Run) -> list[Array]:
         pieces = functools.reduce(RDD.union, (rows.rdd for rows in sets))
@@ -161,12 +166,13 @@ class SparkTrainer(BaseTrainer):
     ) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode, computed on the cluster."""
         spark = _session(data, "evaluate")
-        context, recipe = spark.sparkContext, self._recipe
-        replicas = self._choose_replicas(cluster.cores(context))
-        blueprint, weights = Blueprint.of(self.model)
+        context, cores = spark.sparkContext, cluster.cores(spark.sparkContext)
         columns = (features_col, label_col, weight_col, input_shape)
-        with _sharded(spark, data, replicas, "evaluation", *columns) as rows:
-            try_rows(blueprint, weights, recipe, rows.summary)
+        with contextlib.ExitStack() as stack:
+            rows = stack.enter_context(_sharded(spark, data, self._choose_replicas(cores), "evaluation", *columns))
+            blueprint, weights, recipe, replicas = self._try_evaluation(rows.summary, cores)
+            if replicas != rows.replicas:
+                rows = stack.enter_context(_sharded(spark, data, replicas, "evaluation", *columns))
             model = ModelBroadcast.send(context, blueprint, recipe, weights)
             try:
                 pieces = rows.rdd.coalesce(max(1, min(replicas, cluster.slots(context))))

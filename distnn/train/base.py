@@ -17,11 +17,13 @@ from distnn.metrics import Metric, resolve_metrics
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
+from distnn.train import fingerprint
 from distnn.train.checkpoint_format import Fingerprint
 from distnn.train.checkpoints import Checkpoints
-from distnn.train.fingerprint import fingerprint, shapes
 from distnn.train.history import History
-from distnn.train.preflight import check_settings, try_rows, try_training_rows
+from distnn.train.preflight.checks import check_settings, try_rows, try_training_rows
+from distnn.train.preflight.coupling import couples_rows
+from distnn.train.preflight.trial import Trial
 from distnn.train.recipe import Plan, Recipe, as_list, transform_list, whole_number
 from distnn.train.replica import Blueprint
 from distnn.train.run import Run
@@ -39,6 +41,7 @@ class Start:
     epochs: int
     checkpoints: Checkpoints | None
     saved_fingerprint: Fingerprint | None
+    is_resumed: bool  # The snapshot is the checkpoint's.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class _LastFit:
     training_rows: str
     validation_rows: str
     model_checksum: str  # Shows whether the user has changed the model since.
+    frozen: list[bool]
 
 
 class BaseTrainer:
@@ -69,6 +73,7 @@ class BaseTrainer:
         checkpoint_dir: storage.Location | None = None,
         checkpoint_every: int | None = None,
         keep_checkpoints: int = 2,
+        strict_resume: bool = True,
         progress: bool | None = None,
     ) -> None:
         self.model = _instance("model", model, Module, "a distnn.nn.Module or a distnn.interop.TorchModule")
@@ -97,6 +102,7 @@ class BaseTrainer:
             None if checkpoint_every is None else whole_number("checkpoint_every", checkpoint_every, 1)
         )
         self._keep_checkpoints = whole_number("keep_checkpoints", keep_checkpoints, 1)
+        self._strict_resume = strict_resume
         self._progress = progress
         self._last_fit: _LastFit | None = None
 
@@ -104,6 +110,20 @@ class BaseTrainer:
         if self._last_fit:
             return self._last_fit.snapshot.replicas
         return self._replicas or self._recipe.default_replicas(cores)
+
+    def _splitting(self, trial: Trial, replicas: int, is_settled: bool) -> int:
+        """How many ways to split a batch: by default one, if more would change the loss."""
+        if replicas == 1 or not couples_rows(trial):
+            return replicas
+        cause = (
+            "The loss is not a mean of each row's own, as with in-batch negatives, a sum, or an output of shape (N, 1) "
+            "that broadcasts against labels of shape (N,)."
+        )
+        if self._replicas or is_settled:
+            logger.warning("%s Each of the %d replicas computes it from its own share of a batch.", cause, replicas)
+            return replicas
+        logger.warning("%s So one replica takes each whole batch. To split it among more cores, set replicas.", cause)
+        return 1
 
     def _start(self, epochs: int, cores: int, validated: bool) -> Start:
         """The furthest of this trainer's last fit, the newest checkpoint and the model as it is."""
@@ -119,11 +139,10 @@ class BaseTrainer:
         if snapshot is None:
             replicas = self._choose_replicas(cores)
             snapshot = Snapshot(Position(), replicas, weights, {}, self._extras(replicas))
-            logger.info("Training with replicas=%d. Set that to repeat this run anywhere.", replicas)
-        return Start(blueprint, snapshot, epochs, checkpoints, saved_fingerprint)
+        return Start(blueprint, snapshot, epochs, checkpoints, saved_fingerprint, snapshot is saved)
 
     def _carry_on(self, last: _LastFit, weights: Array) -> Snapshot:
-        if last.shapes != shapes(self.model):
+        if last.shapes != fingerprint.shapes(self.model):
             raise ValueError("The model has other parameters than in this trainer's last fit. Make a new trainer.")
         if last.model_checksum == self._model_checksum():
             return last.snapshot
@@ -155,23 +174,33 @@ class BaseTrainer:
         finally:
             run.bar.close()
             rows = identity["training rows"], identity["validation rows"]
-            self._last_fit = _LastFit(run.snapshot, shapes(self.model), *rows, self._model_checksum())
+            self._last_fit = _LastFit(
+                run.snapshot, fingerprint.shapes(self.model), *rows, self._model_checksum(), self._frozen()
+            )
         return run.history
 
     def _open_run(self, start: Start, training: Summary, validation: Summary | None) -> tuple[Run, Fingerprint]:
         recipe, snapshot, checkpoints = self._recipe, start.snapshot, start.checkpoints
-        identity = fingerprint(self.model, recipe, self._replicas or snapshot.replicas, training, validation)
+        identity = fingerprint.fingerprint(
+            self.model, recipe, self._replicas or snapshot.replicas, training, validation
+        )
         if checkpoints:
-            checkpoints.check_same_run(start.saved_fingerprint or identity, identity)
-        last, rows = self._last_fit, (identity["training rows"], identity["validation rows"])
-        if last and (last.training_rows, last.validation_rows) != rows:
-            snapshot = replace(snapshot, callback_states={})  # A best score on other rows says nothing of these.
-        if last and last.training_rows != rows[0]:
-            # An epoch that was cut short on other rows begins again.
-            snapshot = replace(snapshot, position=Position(snapshot.position.step, snapshot.position.epoch), seconds={})
-        try_training_rows(start.blueprint, snapshot.weights, recipe, training)
+            checkpoints.check_same_run(fingerprint.other_settings(start.saved_fingerprint or identity, identity))
+        if self._last_fit:
+            snapshot = self._go_on(self._last_fit, start, identity)
+        code = fingerprint.recipe_code(self.model, recipe) if checkpoints else {}
+        trial = try_training_rows(start.blueprint, snapshot.weights, recipe, training)
+        if checkpoints:
+            identity |= self._check_program(start, checkpoints, code, trial)
+        recipe = trial.recipe
         if validation:
-            try_rows(start.blueprint, snapshot.weights, recipe, validation)
+            recipe = try_rows(start.blueprint, snapshot.weights, recipe, validation).recipe
+        is_new = not (self._last_fit or start.is_resumed)
+        if (replicas := self._splitting(trial, snapshot.replicas, not is_new)) != snapshot.replicas:
+            snapshot = replace(snapshot, replicas=replicas, extras=self._extras(replicas))
+            identity["replicas"] = str(replicas)
+        if is_new:
+            logger.info("Training with replicas=%d. Set that to repeat this run anywhere.", replicas)
         position, steps_per_epoch = snapshot.position, training.steps_per_epoch(recipe.batch_size)
         steps_left = (start.epochs - position.epoch) * steps_per_epoch - position.step_in_epoch
         if checkpoints and steps_left > 0:
@@ -181,8 +210,51 @@ class BaseTrainer:
         run = Run(self.model, start.blueprint, plan, snapshot, self._callbacks, checkpoints, identity, self._progress)
         return run, identity
 
+    def _go_on(self, last: _LastFit, start: Start, identity: Fingerprint) -> Snapshot:
+        """The snapshot to start from, less what was true only of the last fit's rows."""
+        snapshot, done = start.snapshot, start.snapshot.position.epoch
+        has_other_rows = last.training_rows != identity["training rows"]
+        has_other_data = has_other_rows or last.validation_rows != identity["validation rows"]
+        has_other_model = (last.model_checksum, last.frozen) != (self._model_checksum(), self._frozen())
+        if 0 < start.epochs <= done and (has_other_data or has_other_model):
+            raise ValueError(
+                f"The {'rows have' if has_other_data else 'model has'} changed since the last fit, but nothing would "
+                f"be trained: `epochs` is the total to reach, and this trainer has done {done}. For {start.epochs} "
+                f"more, pass epochs={done + start.epochs}, or make a new trainer."
+            )
+        if has_other_data:  # A best score on other rows says nothing of these.
+            snapshot = replace(snapshot, callback_states={})
+        if has_other_rows:  # An epoch that was cut short on other rows begins again.
+            snapshot = replace(snapshot, position=Position(snapshot.position.step, done), seconds={})
+        return snapshot
+
+    def _check_program(self, start: Start, checkpoints: Checkpoints, code: Fingerprint, trial: Trial) -> Fingerprint:
+        """Compares the code, as it was before the trial, and the untrained arrays. Gives the facts of both."""
+        afterwards, saved = fingerprint.recipe_code(trial.model, self._recipe), start.saved_fingerprint
+        code = {name: fact for name, fact in code.items() if afterwards.get(name) == fact}  # Not counters or caches.
+        if saved is None:
+            return code | fingerprint.fixed_arrays(self.model)
+        if self._strict_resume:
+            arrays = fingerprint.other_arrays(saved, start.snapshot, self.model) if start.is_resumed else ()
+            checkpoints.check_same_run(
+                [*fingerprint.other_code(saved, code), *arrays],
+                "\nIf these are random, set a seed. To go on with that run all the same, pass strict_resume=False.",
+            )
+        return code | fingerprint.inherited_arrays(saved)
+
+    def _try_evaluation(self, summary: Summary, cores: int) -> tuple[Blueprint, Array, Recipe, int]:
+        """The model as it is, with the recipe and the number of replicas to score it by."""
+        blueprint, weights = Blueprint.of(self.model)
+        trial, replicas = try_rows(blueprint, weights, self._recipe, summary), self._choose_replicas(cores)
+        if not (self._last_fit or self._replicas):
+            replicas = self._splitting(trial, replicas, False)
+        return blueprint, weights, trial.recipe, replicas
+
     def _extras(self, replicas: int) -> list[Array]:
         return for_each_replica(self.model.extra_parameters(), replicas)
+
+    def _frozen(self) -> list[bool]:
+        return [not parameter.gradient_consumer for parameter in self.model.parameters()]
 
     def _model_checksum(self) -> str:
         return checksum([*(parameter.forward for parameter in self.model.parameters()), *self.model.extra_parameters()])

@@ -48,17 +48,13 @@ class Checkpoints:
             )
         return None
 
-    def check_same_run(self, saved: Fingerprint, current: Fingerprint) -> None:
-        differences = [
-            f"{name}: {saved.get(name, 'absent')} there, {current.get(name, 'absent')} here"
-            for name in {**saved, **current}
-            if saved.get(name) != current.get(name)
-        ]
+    def check_same_run(self, differences: list[str], way_out: str = "") -> None:
         if differences:
             more = [f"and {len(differences) - 8} more"] if len(differences) > 8 else []
             raise ValueError(
                 f"checkpoint_dir '{self.name}' holds another run. Use a new folder, or put back what differs:\n  "
                 + "\n  ".join(differences[:8] + more)
+                + way_out
             )
 
     def check_writable(self) -> None:

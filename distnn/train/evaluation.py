@@ -41,7 +41,7 @@ def score_shards(
     def score(index: int) -> None:
         shard, key = shards[index], (recipe.seed, 0, index, _EVALUATION_STREAM)
         rng = np.random.default_rng(key)
-        batches = shard.in_order(max(recipe.batch_size // shard.replicas, MIN_ROWS_PER_REPLICA))
+        batches = shard.in_order(max(recipe.batch_size // shard.replicas, MIN_ROWS_PER_REPLICA), recipe.padding)
         merged = []
         with drawing_from(*key, 1):
             while parts := [score_batch(replicas[index], batch, rng) for batch in islice(batches, _BATCHES_PER_MERGE)]:

@@ -110,7 +110,9 @@ class StepLoop:
         if position.step_in_epoch == 0 and self._last_record is not None:
             self._updater.end_epoch(self._last_record)
         for index, shard in self.cache.training.items():
-            self._batches[index] = shard.batches(recipe.seed, position.epoch, recipe.batch_size, position.step_in_epoch)
+            self._batches[index] = shard.batches(
+                recipe.seed, position.epoch, recipe.batch_size, position.step_in_epoch, recipe.padding
+            )
         gradients = [replica.gradient for replica in self.cache.replicas.values()]
         tallies = list(self._tallies.values())
         self._stopwatch.restart()

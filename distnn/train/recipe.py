@@ -26,6 +26,7 @@ class Recipe:
     augment: list[Transform]
     clip_grad_norm: float | None
     clip_grad_value: float | None
+    padding: tuple[int, ...] = ()  # The value for each feature that the model ignores, once a trial has found it.
 
     def updater(self, blueprint: Blueprint) -> Updater:
         return self.optimizer.bind(blueprint.segments, self.clip_grad_norm, self.clip_grad_value, len(blueprint.widths))

@@ -97,9 +97,13 @@ class ModuleReplica:
 
 def first_output(output: Any) -> Array:
     """What labels are checked against, and metrics computed from."""
+    return np.atleast_1d(np.asarray(first_field(output)))
+
+
+def first_field(output: Any) -> Any:
     if isinstance(output, dict):
         output = list(output.values())
-    return np.atleast_1d(np.asarray(output[0] if isinstance(output, tuple | list) else output))
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,6 @@ from distnn.train.crew import Crew, ReplicaError, machine_cores
 from distnn.train.evaluation import Scores, combine, score_shards
 from distnn.train.history import History, Record
 from distnn.train.loop import Report, StepLoop, sum_spec
-from distnn.train.preflight import try_rows
-from distnn.train.replica import Blueprint
 from distnn.train.run import Run
 from distnn.train.snapshot import Position
 from distnn.train.timing import REFRESH_S
@@ -35,12 +33,14 @@ class Trainer(BaseTrainer):
     """Trains `model` in place on this machine's cores, to the bits that `SparkTrainer` gives.
 
     - `batch_size` counts the rows of a step over all `replicas`, which default to the cores, at 32 rows or more each.
+      For a loss that depends on the whole batch, such as one with in-batch negatives, the default is one replica.
     - `seed` fixes the order of the rows, dropout and augmentation.
     - `metrics` are computed on validation data and by `evaluate`.
     - `transform` and `augment` hold functions `f(batch, rng)`. `augment` applies to training only. The model keeps
       `transform` for its own `predict`, and it is the default in its next trainer.
     - `clip_grad_norm` and `clip_grad_value` bound the whole batch's gradient.
     - `checkpoint_dir` keeps the newest `keep_checkpoints`, written each epoch or every `checkpoint_every` steps.
+    - `strict_resume=False` goes on from a checkpoint although your code or the frozen weights have changed.
     - `progress` is by default a bar in terminals and notebooks, and plain lines elsewhere. False is silent.
     """
 
@@ -58,10 +58,9 @@ class Trainer(BaseTrainer):
 
     def evaluate(self, data: Any, *, input_shape: InputShape = None) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode."""
-        rows, recipe = read_rows(data, "evaluation", input_shape), self._recipe
-        blueprint, weights = Blueprint.of(self.model)
-        try_rows(blueprint, weights, recipe, rows.summary)
-        shards = _shards(rows, self._choose_replicas(machine_cores()))
+        rows = read_rows(data, "evaluation", input_shape)
+        blueprint, weights, recipe, count = self._try_evaluation(rows.summary, machine_cores())
+        shards = _shards(rows, count)
         replicas = blueprint.scoring_replicas(shards, weights, recipe.loss)
         with _own_errors(), Crew(list(shards), machine_cores()) as crew:
             return combine(score_shards(replicas, shards, recipe, crew), recipe)

@@ -11,6 +11,7 @@ from distnn import nn, optim
 from distnn.data import TensorSample
 from distnn.data.arrow import ColumnRoles, pack_batches
 from distnn.data.local import read_rows
+from distnn.interop import TorchModule
 
 _rng = np.random.default_rng(0)
 TOKENS = [_rng.integers(1, 9, length) for length in [1] * 16 + [*_rng.integers(1, 12, 45)]]
@@ -149,3 +150,77 @@ def test_bad_rows_are_named(rows, shape, message):
 def test_padded_labels_are_never_counted_unawares(options):
     with pytest.raises(ValueError, match="Array y holds rows of 1 to 11 labels, so batches are padded with -100"):
         trainer(**options).fit((TOKENS, TAGS), input_shape=ANY)
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.embedding, self.norm, self.head = nn.Embedding(9, 4, padding_idx=0), nn.LayerNorm(4), nn.Linear(4, 1)
+        self.gru, self.pool = nn.GRU(4, 4, batch_first=True), pool
+
+    def forward(self, ids):
+        return self.head(self.pool(self, self.embedding(ids)))
+
+
+MEANS = [row.mean() for row in TOKENS]
+ONE_SHORT = [row[: 2 if place == 77 else 5] for place, row in enumerate(_rng.integers(1, 9, (500, 5)))]
+
+
+@pytest.mark.parametrize("tokens", [TOKENS, ONE_SHORT], ids=["any lengths", "one short row"])
+@pytest.mark.parametrize(
+    "pool",
+    [lambda _, x: x.mean(1), lambda self, x: self.gru(x)[0][:, -1], lambda self, x: self.norm(x).sum(1)],
+    ids=["mean", "last step", "once the bias has moved"],
+)
+def test_a_model_that_padding_would_change_is_refused(pool, tokens):
+    fit = distnn.Trainer(Pooled(pool), nn.MSELoss(), optim.SGD(0.01))
+    for use in fit.fit, fit.evaluate:
+        with pytest.raises(ValueError, match=r"Row \d+ of the \w+ data is padded.*changes the model's output"):
+            use((tokens, np.ones(len(tokens))), input_shape=ANY)
+
+
+def test_a_model_that_ignores_padding_needs_no_mask():
+    fit = distnn.Trainer(Pooled(lambda _, x: x.sum(1)), nn.L1Loss(), optim.SGD(0.01))
+    last = fit.fit((TOKENS, MEANS), 2, (TOKENS, MEANS), input_shape=ANY).epochs[-1]
+    assert last["val_loss"] == pytest.approx(np.abs(fit.predict(TOKENS, input_shape=ANY).ravel() - MEANS).mean())
+
+
+class PadsWithOne(torch.nn.Embedding):
+    def __init__(self):
+        super().__init__(10, 1, padding_idx=1)
+
+    def forward(self, ids):
+        return super().forward(ids).sum((1, 2)) / (ids != 1).sum(1)
+
+
+def assert_pads_with_one(kind):
+    module, tokens, labels = PadsWithOne(), [*(row + 1 for row in TOKENS), np.zeros(0, int)], [*MEANS, 0]
+    outputs = torch.cat([module(torch.tensor(row if len(row) else [0])[None]) for row in tokens])
+    expected = ((outputs - torch.tensor(labels)) ** 2).mean().item()
+    fit = kind(TorchModule(module), torch.nn.MSELoss(), optim.SGD(0.0), progress=False)
+    [record] = fit.fit((tokens, labels), 1, (tokens, labels), input_shape=ANY).epochs
+    found = record["loss"], record["val_loss"], fit.evaluate((tokens, labels), input_shape=ANY)["loss"]
+    assert found == pytest.approx([expected] * 3)
+
+
+def test_rows_are_padded_with_the_models_padding_idx():
+    assert_pads_with_one(distnn.Trainer)
+
+
+def test_a_loss_of_ones_own_must_skip_the_padding():
+    def masked(output, labels):
+        return ((output[:, 0] - labels) ** 2 * (labels != -100)).sum(1) / (labels != -100).sum(1)
+
+    assert trainer(masked).fit((TOKENS, TAGS), input_shape=ANY).epochs[0]["loss"] < 3
+    with pytest.raises(ValueError, match="changes the loss"):
+        trainer(lambda output, labels: (output[:, 0] - labels) ** 2).fit((TOKENS, TAGS), input_shape=ANY)
+
+
+def with_a_miscounted_row(tags):
+    return [*TOKENS[:40], np.arange(1, 6), *TOKENS[40:]], [*TAGS[:40], np.zeros(tags, int), *TAGS[40:]]
+
+
+@pytest.mark.parametrize("tags", [0, 1, 4, 6])
+def test_a_row_whose_tags_do_not_match_its_tokens_is_named(tags):
+    with pytest.raises(ValueError, match=f"Row 40 of the training data has the lengths 5 in array x and {tags} in"):
+        trainer().fit(with_a_miscounted_row(tags), input_shape=ANY)

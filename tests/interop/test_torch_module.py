@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import time
 
 import numpy as np
 import pytest
 import torch
 from torch import nn as tnn
+from torch.utils.checkpoint import checkpoint
 
 import distnn
 from distnn import Trainer, nn, optim
@@ -213,6 +215,38 @@ def test_a_loss_draws_from_the_seed_of_the_fit():
     assert found[0] == found[1]
 
 
+class Recomputing(tnn.Sequential):
+    def __init__(self, reentrant=None, first=1):
+        torch.manual_seed(0)
+        super().__init__(tnn.Linear(6, 64), tnn.Linear(64, 64), tnn.Dropout(), tnn.Linear(64, 3))
+        self.reentrant, self.first = reentrant, first
+
+    def run(self, x, layers):
+        for layer in layers:
+            time.sleep(1e-4)  # The other thread gets a turn.
+            x = layer(x)
+        return x
+
+    def forward(self, x):
+        x, rest = self.run(x, list(self)[: self.first]), list(self)[self.first : -1]
+        x = self.run(x, rest) if self.reentrant is None else checkpoint(self.run, x, rest, use_reentrant=self.reentrant)
+        return self[-1](x)
+
+
+def test_checkpointed_dropout_on_two_threads_gives_the_bits_of_the_plain_network(monkeypatch):
+    monkeypatch.setattr(trainer_module, "machine_cores", lambda: 2)
+    models = [TorchModule(Recomputing(reentrant)) for reentrant in (None, False)]
+    state = torch.get_rng_state()
+    assert_same_run(*(trained(DATA, 10, model=model) for model in models))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["from the input", "after a layer"])
+def test_reentrant_checkpointing_names_the_fix(first):
+    with pytest.raises(ValueError, match="Pass use_reentrant=False"):
+        trained(DATA, 1, model=TorchModule(Recomputing(True, first)))
+
+
 class MaxNorm(tnn.Linear):
     def forward(self, x):
         if self.training:
@@ -222,7 +256,7 @@ class MaxNorm(tnn.Linear):
 
 @each_device
 def test_a_parameter_that_leaves_the_flat_weights_is_refused(device):
-    with pytest.raises(ValueError, match=r"replaced the data of the parameter '0\.weight'"):
+    with pytest.raises(ValueError, match=r"changes the parameter '0\.weight'"):
         trained(DATA, 1, model=TorchModule(tnn.Sequential(MaxNorm(6, 3)), device=device))
 
 

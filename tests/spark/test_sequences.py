@@ -1,11 +1,12 @@
 """Ragged array columns on Spark."""
 
 import numpy as np
+import pytest
 
 from distnn import manual_seed, nn, optim
 from distnn.data import TensorSample
 from distnn.spark import SparkTrainer
-from tests.data.test_ragged import ANY, TAGS, TOKENS, Tagger, trainer
+from tests.data.test_ragged import ANY, TAGS, TOKENS, Tagger, assert_pads_with_one, trainer, with_a_miscounted_row
 
 OPTIONS = {"batch_size": 10, "replicas": 3, "metrics": ["accuracy"]}
 SCHEMA = "features array<int>, label array<int>"
@@ -28,3 +29,16 @@ def test_frames_and_rdds_train_and_score_to_the_bits_of_one_process(spark):
     assert scored.pop(30).prediction is None
     for row, tokens in zip(scored, TOKENS, strict=True):
         assert row.prediction == local.model.predict([tokens]).ravel().tolist()
+
+
+def test_a_row_whose_tags_do_not_match_its_tokens_is_named(spark):
+    rows = [(tokens.tolist(), tags.tolist()) for tokens, tags in zip(*with_a_miscounted_row(4))]
+    with pytest.raises(ValueError, match=r"Row \d+ of partition 1 .* 5 in column 'features' and 4 in column 'label'"):
+        SparkTrainer(Tagger(), nn.CrossEntropyLoss(), optim.SGD()).fit(
+            spark.createDataFrame(rows, SCHEMA), input_shape=ANY
+        )
+
+
+@pytest.mark.slow
+def test_rows_are_padded_with_the_models_padding_idx(spark):
+    assert_pads_with_one(SparkTrainer)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +79,7 @@ class Fault(nn.Module):
 
     def __init__(self, action=None, step=None, replica=0, marker=None):
         super().__init__()
-        self._plan = [action, step, replica, marker]
+        self._plan = deque([action, step, replica, marker])  # A checkpoint does not look inside one.
 
     def forward(self, x):
         action, step, replica, marker = self._plan

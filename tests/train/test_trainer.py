@@ -123,6 +123,18 @@ def test_a_second_fit_goes_on_to_the_total(caplog):
     assert "Nothing is left to train" in caplog.text and bits(trainer.model) == before
 
 
+def test_a_second_fit_that_would_skip_other_rows_or_an_unfrozen_layer_is_refused():
+    model = network()
+    model[0].freeze()
+    trainer = trained(rows(), 2, model=model)
+    with pytest.raises(ValueError, match=r"rows have changed.*pass epochs=4"):
+        trainer.fit(rows(seed=1), 2)
+    model.unfreeze()
+    with pytest.raises(ValueError, match=r"model has changed.*pass epochs=3"):
+        trainer.fit(rows(), 1)
+    assert len(trainer.fit(rows(seed=1), 4).epochs) == 4
+
+
 def test_a_second_fit_starts_from_weights_that_the_user_has_loaded():
     trainer = trained(rows(), 1, optimizer=optim.SGD(lr=0.0))
     state = trainer.model.state_dict()

@@ -1,0 +1,1 @@
+"""What a few rows show on the driver, before any task starts."""
