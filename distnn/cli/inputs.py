@@ -1,4 +1,4 @@
-"""A table read again for columns that are already known, from training."""
+"""Reads a table that must have the columns of the training data."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -24,9 +24,9 @@ def read_known(
     width: int | None = None,
     label: str | None = None,
 ) -> tuple[Table, Typed]:
-    """`wanted` is as in `choose_readings`, and the typed columns go by its names, however the file spells them.
+    """Gives the columns in `wanted` the types that it asks for, under its names, however the file spells them.
 
-    A file with no header takes the names of the one of `orders` that has as many.
+    `orders` are lists of column names. A file with no header takes the one that has the right length.
     """
     table = read_table(spark, source, dialect, list(wanted), width)
     order = next((order for order in orders if len(order) == len(table.columns)), None)

@@ -1,4 +1,4 @@
-"""`distnn inspect`."""
+"""Describes a model or a data set, for `distnn inspect`."""
 
 from collections.abc import Iterator, Mapping
 

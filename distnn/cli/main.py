@@ -15,13 +15,13 @@ from distnn.version import __version__
 
 NETWORKS = ("lenet5", "resnet20", "vgg", "resnet18", "resnet50")
 
-_MISTAKES = (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError)
+_USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError)
 _MAX_CHARACTERS = 1000
 _OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace an earlier result at --out.")
 
 
 class OneLineGroup(click.Group):
-    """click prints the usage above a mistake in the arguments, and Python a trace above any other."""
+    """Reports a user's error in one line, where click would add the usage and Python a traceback."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _one_line(ctx):
@@ -43,12 +43,12 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
         raise
     except Exception as error:
         from_spark = type(error).__module__.startswith(("pyspark", "py4j"))
-        if ctx.meta.get("debug") or not (from_spark or isinstance(error, _MISTAKES)):
+        if ctx.meta.get("debug") or not (from_spark or isinstance(error, _USER_ERRORS)):
             raise
-        raise click.ClickException(summarize(error, from_spark)) from None
+        raise click.ClickException(_summarize(error, from_spark)) from None
 
 
-def summarize(error: Exception, from_spark: bool) -> str:
+def _summarize(error: Exception, from_spark: bool) -> str:
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror
@@ -95,15 +95,9 @@ def main() -> None:
 @click.option("--out", required=True, metavar="FOLDER", help="Where to save the model.")
 @_OVERWRITE
 @click.option("--task", type=click.Choice(["classify", "regress"]), help="[default: found from the label]")
-@click.option("--features", multiple=True, metavar="A,B,...", callback=options.names, help="Use only these columns.")
-@click.option("--ignore", multiple=True, metavar="A,B,...", callback=options.names, help="Columns to leave out.")
-@click.option(
-    "--categorical",
-    multiple=True,
-    metavar="A,B,...",
-    callback=options.names,
-    help="Columns of codes, such as postcodes, that are not to be read as numbers.",
-)
+@options.names("--features", "Use only these columns.")
+@options.names("--ignore", "Columns to leave out.")
+@options.names("--categorical", "Columns of codes, such as postcodes, that are not to be read as numbers.")
 @click.option("--weight", metavar="COLUMN", help="A column with each row's weight.")
 @click.option("--balanced", is_flag=True, help="Weigh the classes equally, however rare they are.")
 @click.option("--validation", metavar="DATA", help="Data to measure after each epoch.")

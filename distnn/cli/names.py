@@ -1,4 +1,4 @@
-"""Finding a column by the name that a person gives it."""
+"""Finds a column by the name that the user gives, and formats names and values for messages."""
 
 import difflib
 import re
@@ -12,12 +12,12 @@ _LISTED = 20
 
 
 def fold(name: str) -> str:
-    """`Hours per week`, `hours_per_week` and `HOURS-PER-WEEK` are one name."""
+    """Reduces `Hours per week`, `hours_per_week` and `HOURS-PER-WEEK` to one name."""
     return re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def quoted(name: str) -> Column:
-    """Spark would take a dot in a name for a field of a struct."""
+    """Quotes a column's name, as Spark would take a dot in it for a field of a struct."""
     return F.col("`{}`".format(name.replace("`", "``")))
 
 

@@ -31,8 +31,12 @@ class Dialect:
     earlier_marks: tuple[str, ...] = ()  # The decimal marks of the file that the model was trained on.
 
 
-def names(_: Any, __: Any, values: tuple[str, ...]) -> tuple[str, ...]:
-    """A repeatable option whose values may also be joined by commas."""
+def names(flag: str, help: str) -> Callable[[Command], Command]:
+    """Makes an option for a list of columns, which may be repeated or joined by commas."""
+    return click.option(flag, multiple=True, metavar="A,B,...", callback=_split, help=help)
+
+
+def _split(_: Any, __: Any, values: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.strip() for value in values for name in value.split(","))
 
 
@@ -57,7 +61,7 @@ def _encoding(_: Any, __: Any, value: str) -> str:
     try:
         "".encode(value)
     except LookupError:
-        raise click.BadParameter(f"{value!r} is no encoding. Try utf-8, cp1252 or utf-16.") from None
+        raise click.BadParameter(f"{value!r} is not an encoding. Try utf-8, cp1252 or utf-16.") from None
     return codecs.lookup(value).name
 
 
@@ -71,29 +75,22 @@ def _remember(ctx: click.Context, option: click.Parameter, value: Any) -> None:
     ctx.meta[str(option.name)] = value
 
 
-_READING = [
+_READING: list[Callable[[Any], Any]] = [
     click.option("--format", type=click.Choice(FORMATS), help="The data's format, if its name does not say."),
     click.option("--sep", "separator", callback=_separator, help="CSV: the separator. [default: , ; | or tab]"),
     click.option("--encoding", default="utf-8", callback=_encoding, show_default=True, help="CSV: the encoding."),
     click.option("--header/--no-header", default=None, help="CSV: whether a row names the columns. [default: found]"),
-    click.option("--columns", multiple=True, metavar="A,B,...", callback=names, help="CSV: names for all the columns."),
+    names("--columns", "CSV: names for all the columns."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file leaves it in doubt."),
     click.option("--dates", type=click.Choice(["day-first", "month-first"]), help="How to read 01/02/2024."),
     click.option("--na", "missing", multiple=True, help="Text that means no value, as ? and NA do. Repeatable."),
 ]
+_CONF_HELP = "A Spark setting, such as spark.driver.memory=8g. Repeatable."
+_for_session = functools.partial(click.option, callback=_remember, expose_value=False)
 _RUNNING = [
-    click.option(
-        "--cores", type=COUNT, callback=_remember, expose_value=False, help="Cores for local Spark. [default: all]"
-    ),
-    click.option(
-        "--conf",
-        multiple=True,
-        metavar="KEY=VALUE",
-        callback=_settings,
-        expose_value=False,
-        help="A Spark setting, such as spark.driver.memory=8g. Repeatable.",
-    ),
-    click.option("--debug", is_flag=True, callback=_remember, expose_value=False, help="Show traces and Spark's log."),
+    _for_session("--cores", type=COUNT, help="Cores for local Spark. [default: all]"),
+    _for_session("--conf", multiple=True, metavar="KEY=VALUE", callback=_settings, help=_CONF_HELP),
+    _for_session("--debug", is_flag=True, help="Show traces and Spark's log."),
 ]
 
 

@@ -18,7 +18,7 @@ _SQL_SETTINGS = {
 
 
 def start_spark() -> SparkSession:
-    """A session with settings of its own. Spark stops with the command, unless it was running before."""
+    """Returns a session with the command's settings. Spark stops with the command, unless it was running before."""
     ctx = click.get_current_context()
     conf, running = ctx.meta.get("conf", {}), SparkContext._active_spark_context is not None
     shared = local_session(ctx.meta.get("cores"), config={} if running else conf)

@@ -1,4 +1,4 @@
-"""Where the table lies in a CSV file, found from its first lines: the separator, the header, and what is above it."""
+"""Finds the separator and the header of a CSV file from its first rows."""
 
 import io
 import itertools
@@ -23,26 +23,23 @@ _SEPARATORS = "\t;|,"  # The comma loses a tie, as it may be a decimal one.
 
 
 class Layout(NamedTuple):
-    """`names` has "" for a column that the header leaves blank. `above` is every row that precedes the data."""
+    """Where the table lies in a file."""
 
     separator: str
     line_end: str
-    names: list[str]
+    names: list[str]  # A name that the header leaves blank is "".
     has_header: bool
-    above: list[Row]
+    above: list[Row]  # The titles and the header.
 
 
 def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> Layout | None:
-    """`expected` are names that the header should have, by which it is told from the rows around it.
-
-    A file without a row of data has no layout.
-    """
+    """Returns None if the file has no data. `expected` are names that help to tell the header from other rows."""
     place = repr(storage.without_credentials(file))
     with open_text(file, dialect.encoding) as text:
         head = text.read(_HEAD_CHARACTERS)
         if len(head) == _HEAD_CHARACTERS and not re.search("[\r\n]", head):
             raise ValueError(f"{place} has no whole row in its first megabyte. Is it a CSV file?")
-        separator = dialect.separator or max(_SEPARATORS, key=lambda separator: _regularity(head, separator))
+        separator = dialect.separator or max(_SEPARATORS, key=lambda each: _separator_score(head, each))
         lines = itertools.chain(io.StringIO(head + text.readline(), newline=""), text)
         rows = [list(map(str.strip, row)) for _, row in itertools.islice(read_rows(lines, separator), _HEAD_ROWS)]
     if not rows:
@@ -51,7 +48,7 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     if width > MAX_COLUMNS:
         raise ValueError(f"{place} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Use arrays in Parquet.")
 
-    top = _row_that_names(rows, expected) if dialect.header is not False else None
+    top = _row_with_names(rows, expected) if dialect.header is not False else None
     has_header = dialect.header or top is not None
     if top is None:
         top = next(index for index, row in enumerate(rows) if _starts_table(row, width, rows[index + 1 :]))
@@ -66,7 +63,7 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     width = _usual_width(data)
     names = [numbered(index) for index in range(width)]
     if dialect.columns or has_header:
-        names = _names(list(dialect.columns) or rows[top], data, width, place)
+        names = _checked_names(list(dialect.columns) or rows[top], data, width, place)
     line_end = "\r" if head.count("\r") > 2 * head.count("\n") else "\n"  # Of "\r\n", the first is a trailing space.
     return Layout(separator, line_end, names, has_header, rows[: top + has_header])
 
@@ -76,15 +73,15 @@ def _usual_width(rows: list[Row]) -> int:
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _regularity(head: str, separator: str) -> tuple[int, bool]:
+def _separator_score(head: str, separator: str) -> tuple[int, bool]:
     """Counts the rows that a separator gives the usual width. csv.Sniffer fails on files with titles or stray lines."""
     rows = [row for row in itertools.islice(split(io.StringIO(head, newline=""), separator), _HEAD_ROWS) if any(row)]
     width = _usual_width(rows) if rows else 0
     return (sum(len(row) == width for row in rows), False) if width > 1 else (0, separator == ",")
 
 
-def _row_that_names(rows: list[Row], expected: Sequence[str]) -> int | None:
-    """The first row that has at least half of the names. A title that mentions the label is not one."""
+def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
+    """Finds the row that has at least half of the expected names, and passes over a title that mentions one."""
     names = {fold(name) for name in expected if not name.isdigit()}
     width = _usual_width(rows)
     found = [
@@ -97,7 +94,7 @@ def _row_that_names(rows: list[Row], expected: Sequence[str]) -> int | None:
 
 
 def _starts_table(row: Row, width: int, below: list[Row]) -> bool:
-    """A title has too few fields, or a spreadsheet has padded it with empty ones and a header follows."""
+    """Tells the first row from a title, which has too few fields, or has mostly empty ones above a header."""
     if not below:
         return True
     if len(row) < width - 1 or len(row) == 1 < width:
@@ -108,21 +105,22 @@ def _starts_table(row: Row, width: int, below: list[Row]) -> bool:
 
 
 def _is_header(row: Row, below: list[Row]) -> bool:
+    """A header has a word above a column of values, or else has only words that its columns do not repeat."""
     others = (each for each in below if each != row)  # Joined files repeat their header.
     columns = zip(row, itertools.zip_longest(*others, fillvalue=""))
-    if any(_holds(False, [name]) and _holds(True, column) for name, column in columns):
+    if any(_are_values([name]) == {False} and _are_values(column) == {True} for name, column in columns):
         return True
     columns = zip(row, itertools.zip_longest(*below, fillvalue=""))
-    return not any(_holds(True, [name]) for name in row) and 2 * sum(name in rest for name, rest in columns) < len(row)
+    return True not in _are_values(row) and 2 * sum(name in rest for name, rest in columns) < len(row)
 
 
-def _holds(values: bool, texts: Sequence[str]) -> bool:
-    """Whether the texts are all numbers, dates or booleans; or, for `values=False`, none of them is."""
+def _are_values(texts: Sequence[str]) -> set[bool]:
+    """Returns a set with True if some text is a number, date or boolean, and with False if some is a word."""
     found = set(forms.tally(forms.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
-    return bool(found) and all((form in (*forms.NUMBERS, *forms.DATES, "boolean")) == values for form in found)
+    return {form in (*forms.NUMBERS, *forms.DATES, "boolean") for form in found}
 
 
-def _names(header: Row, data: list[Row], width: int, place: str) -> list[str]:
+def _checked_names(header: Row, data: list[Row], width: int, place: str) -> list[str]:
     usual = [row for row in data if len(row) == width]
     if any(header[width:]) or any(any(row[len(header) :]) for row in usual):
         raise ValueError(
