@@ -26,7 +26,7 @@ WARM_UP_STEPS = 3
 @dataclasses.dataclass(frozen=True)
 class Case:
     exchange: str  # peer, driver, gloo, or gloo-batch: gloo under SCHED_BATCH, which helps it where no core is spare
-    link: str  # memory, tcp or tls
+    link: str  # memory, as within a host; tls, as between hosts; or tcp, with TLS turned off
     floats: int
     processes: int = 2
     compression: str | None = None
@@ -59,8 +59,8 @@ def run(args):
     if "gloo" in args.parts:
         for floats in args.floats:
             cases = [Case(name, "tcp", floats) for name in ("gloo", "gloo-batch")]
-            cases += [Case(name, link, floats) for name in ours for link in ("memory", "tcp")]
-            cases += [Case("peer", "tcp", floats, compression="bf16"), Case("peer", "tls", floats)]
+            cases += [Case(name, link, floats) for name in ours for link in ("memory", "tcp", "tls")]
+            cases += [Case("peer", link, floats, compression="bf16") for link in ("tcp", "tls")]
             rows = compare(cases, args.turns)
             gloo_ms = min(row["ms"] for row in rows[:2])
             yield from ({**row, "speed_over_gloo": round(gloo_ms / row["ms"], 2)} for row in rows)

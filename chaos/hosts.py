@@ -7,7 +7,6 @@ namespaces of its own, so that nothing here reaches the machine's network or out
 import argparse
 import logging
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -67,9 +66,8 @@ def start_spark(folder, tls, timeout_s):
         "spark.network.timeoutInterval": "3s",
         "spark.executor.heartbeatInterval": "3s",
     }
-    if tls:
-        config |= {"spark.authenticate": "true", "spark.network.crypto.enabled": "true"}
-        config["spark.authenticate.secret"] = secrets.token_hex(16)
+    if not tls:
+        config["spark.distnn.tls.enabled"] = "false"
     os.environ.update(SPARK_LOCAL_IP=DRIVER, SPARK_LOCAL_HOSTNAME=DRIVER)
     start_daemon("org.apache.spark.deploy.master.Master", DRIVER, folder, config)
     for host, address in HOSTS.items():
@@ -129,7 +127,7 @@ def problems_of(exchange, partition, timeout_s, link, expected):
 
 def main():
     parser = argparse.ArgumentParser("scripts/hosts", description=__doc__.splitlines()[0])
-    parser.add_argument("--tls", action="store_true", help="turn on Spark's network encryption")
+    parser.add_argument("--no-tls", dest="tls", action="store_false", help="send gradients unencrypted")
     parser.add_argument("--timeout", type=int, default=10, help="the fits' timeout, in seconds (default: 10)")
     args = parser.parse_args()
     if os.getpid() != 1 or any(Path("/proc/net/route").read_text().splitlines()[1:]):

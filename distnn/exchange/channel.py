@@ -20,6 +20,8 @@ from distnn.exchange.transfer import transfer, wait_for
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _PIECES_PER_CALL = 16
+_RECORD_BYTES = 16 << 10  # The most that TLS allows.
+_CORK = getattr(socket, "TCP_CORK", 0)  # Linux has it.
 
 
 class Channel:
@@ -131,10 +133,32 @@ class Channel:
         return True
 
     def _move(self, pieces: deque[memoryview], sending: bool) -> int:
-        if self.encrypted or len(pieces) == 1:
+        if self.encrypted:
+            return self._move_records(pieces, sending)
+        if len(pieces) == 1:
             return self._socket.send(pieces[0]) if sending else self._socket.recv_into(pieces[0])
         several = list(islice(pieces, _PIECES_PER_CALL))
         return self._socket.sendmsg(several) if sending else self._socket.recvmsg_into(several)[0]
+
+    def _move_records(self, pieces: deque[memoryview], sending: bool) -> int:
+        """OpenSSL moves one record in a call. Corked, the kernel gathers them into large segments."""
+        call = self._socket.send if sending else self._socket.recv_into
+        corks, moved = _CORK and sending and (len(pieces) > 1 or len(pieces[0]) > _RECORD_BYTES), 0
+        if corks:
+            self._socket.setsockopt(socket.IPPROTO_TCP, _CORK, 1)
+        try:
+            for piece in islice(pieces, _PIECES_PER_CALL):
+                while piece:
+                    if not (count := call(piece)):
+                        return moved
+                    piece, moved = piece[count:], moved + count
+        except _WOULD_BLOCK:
+            if not moved:
+                raise
+        finally:
+            if corks:
+                self._socket.setsockopt(socket.IPPROTO_TCP, _CORK, 0)
+        return moved
 
     def _when_ready(self, event: int, call: Any) -> Any:
         while True:

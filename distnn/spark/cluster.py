@@ -8,7 +8,7 @@ from pyspark import SparkContext
 
 from distnn.exchange import ChannelError, Credentials, Listener
 
-_ENCRYPTION = ("spark.network.crypto.enabled", "spark.authenticate.enableSaslEncryption", "spark.ssl.rpc.enabled")
+_TLS = "spark.distnn.tls.enabled"
 
 
 def slots(context: SparkContext) -> int:
@@ -58,8 +58,11 @@ def result_limit_bytes(context: SparkContext) -> int:
 
 
 def listen(context: SparkContext, port: int, timeout_s: float) -> tuple[Listener, Credentials]:
-    """A port where Spark's own driver listens, with a new secret, and encrypted if Spark's traffic is."""
-    credentials = Credentials.create(tls=any(_is_on(context, name) for name in _ENCRYPTION))
+    """A port where Spark's own driver listens, with a new secret. Connections between hosts use TLS.
+
+    Local mode has only one host, and so is spared the making of a certificate.
+    """
+    credentials = Credentials.create(tls=_setting(context, _TLS, str(not is_local(context))).strip().lower() != "false")
     host, bind_host = _setting(context, "spark.driver.host"), _setting(context, "spark.driver.bindAddress")
     try:
         return Listener(credentials, host, port, bind_host, timeout_s), credentials

@@ -13,6 +13,8 @@ from threadpoolctl import threadpool_info
 
 import distnn.spark.trainer
 from distnn.callbacks import Callback
+from distnn.exchange import connect
+from distnn.exchange.memory import CAN_SHARE
 from distnn.spark import cluster as facts
 from tests.spark.fits import assert_idle, kill_own_executor, on_spark, wait_for_slots, wait_until
 from tests.train.helpers import Epochs, Fault, assert_same_run, network, rows, trained
@@ -107,6 +109,13 @@ def test_a_task_runs_as_many_threads_as_it_has_cpus_without_worker_reuse(start_s
     assert (facts.slots(spark.sparkContext), facts.cores(spark.sparkContext)) == (2, 4)
 
 
+def test_by_default_a_clusters_tasks_use_tls_between_hosts_and_shared_memory_within_one(cluster):
+    listener, credentials = facts.listen(cluster.sparkContext, 0, 30)
+    elsewhere = listener.address._replace(local_name="")
+    with listener, connect(elsewhere, credentials, 30) as far, connect(listener.address, credentials, 30) as near:
+        assert far.encrypted and (near.local, near.encrypted) == (CAN_SHARE, not CAN_SHARE)
+
+
 def test_dynamic_allocation_from_zero_with_speculation_and_encryption(start_spark, caplog):
     spark = start_spark(
         "local-cluster[2,1,1024]",
@@ -124,9 +133,6 @@ def test_dynamic_allocation_from_zero_with_speculation_and_encryption(start_spar
     )
     context = spark.sparkContext
     assert (facts.slots(context), facts.cores(context)) == (0, 2)
-    listener, credentials = facts.listen(context, 0, 5)
-    listener.close()
-    assert credentials.tls and listener.address.host == "127.0.0.1"
 
     trainer = on_spark(replicas=4, callbacks=[UntilOnTasks(caplog, 2)])
     history = trainer.fit(TRAINING, 400)
