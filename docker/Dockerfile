@@ -5,7 +5,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends openjdk-17-jre-headless procps \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 distnn \
-    && install --directory --owner distnn --group distnn /models
+    && install --directory --owner distnn --group distnn /models \
+    && install --directory --owner distnn --group distnn --mode 700 /home/distnn/.distnn-cluster
 
 WORKDIR /opt/distnn
 COPY README.md pyproject.toml setup.cfg ./

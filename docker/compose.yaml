@@ -7,6 +7,7 @@ x-node: &node
   init: true
   volumes:
     - models:/models
+    - secret:/home/distnn/.distnn-cluster
     - type: bind
       source: ${DISTNN_DATA:-../examples}
       target: /data
@@ -58,3 +59,4 @@ services:
 
 volumes:
   models:
+  secret:

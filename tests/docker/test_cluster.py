@@ -65,6 +65,8 @@ class Cluster(contextlib.ExitStack):
         self.environment = {
             **os.environ,
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "DISTNN_SECRET_FILE": str(folder / "secret"),
+            "TMPDIR": str(folder),
             "SPARK_LOCAL_IP": "127.0.0.1",
             "SPARK_CONF_DIR": str(folder),
             "SPARK_LOCAL_DIRS": str(folder),
@@ -118,3 +120,14 @@ def test_the_quickstart_outlasts_a_killed_worker(tmp_path):
     assert victim.returncode == -signal.SIGKILL and "Relaunching from step" in output, output
     assert float(re.search(r"Test accuracy: ([\d.]+)%", output)[1]) > 78
     assert (tmp_path / "lenet.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_the_master_turns_away_a_job_without_its_secret(tmp_path):
+    (tmp_path / "job.py").write_text("import pyspark; print('Admitted as', pyspark.SparkContext().applicationId)")
+    (tmp_path / "other").write_text("another secret")
+    with Cluster(tmp_path) as cluster:
+        cluster.start_healthy("master")
+        job = cluster.start("submit", "job.py", output=subprocess.PIPE, DISTNN_SECRET_FILE=str(tmp_path / "other"))
+        verdict = next(line for line in job.stdout if "Admitted as" in line or "Failed to connect to master" in line)
+    assert "Failed" in verdict and (tmp_path / "secret").stat().st_mode & 0o077 == 0
