@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -34,6 +37,54 @@ def test_grey_and_colour_give_the_channels_asked_for():
 
 def test_sixteen_bits_are_scaled_not_clipped():
     np.testing.assert_array_equal(decoded(encode(GREY.astype(np.uint16) * 257), channels=1)[..., 0], GREY)
+
+
+def deep_png(samples):
+    """Pillow writes no colour of 16 bits."""
+    height, width, bands = samples.shape
+    header = struct.pack(">2I5B", width, height, 16, [0, 4, 2, 6][bands - 1], 0, 0, 0)
+    rows = samples.astype(">u2").view(np.uint8).reshape(height, -1)
+    filtered = np.hstack([np.full((height, 1), 2, np.uint8), np.diff(rows, axis=0, prepend=np.uint8(0))])
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(filtered.tobytes()), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def deep_tiff(samples, order="<", compress=False):
+    height, width, bands = samples.shape
+    pixels = (zlib.compress if compress else bytes)(samples.astype(f"{order}u2").tobytes())
+    tags = {256: width, 257: height, 258: 16, 259: 8 if compress else 1, 262: 1 if bands == 1 else 2, 273: 110}
+    tags |= {277: bands, 279: len(pixels)}
+    entries = b"".join(struct.pack(f"{order}2HI2H", tag, 3, 1, value, 0) for tag, value in tags.items())
+    return (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, 8) + entries + bytes(4) + pixels
+
+
+DEEP_FILES = {
+    "png": deep_png,
+    "tiff": deep_tiff,
+    "big-endian tiff": lambda samples: deep_tiff(samples, ">"),
+    "compressed tiff": lambda samples: deep_tiff(samples, ">", compress=True),
+    "ppm": lambda samples: b"P%d 32 32 65535\n" % (5 + samples.shape[2] // 3) + samples.astype(">u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("write", DEEP_FILES.values(), ids=DEEP_FILES)
+def test_a_ten_bit_sensors_image_keeps_all_its_levels(write, bands):
+    samples = np.stack([np.random.default_rng(band).permutation(1024) for band in range(bands)], 1).reshape(32, 32, -1)
+    usual = random_bytes(32, 32, 3)
+    deep, plain = DecodeImage()([write(samples), encode(usual)]).transpose(0, 2, 3, 1)
+    np.testing.assert_allclose(deep * 65535, np.broadcast_to(samples, deep.shape), atol=1e-3)
+    np.testing.assert_allclose(plain * 255, usual, atol=1e-3)
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+@pytest.mark.parametrize("options", [{}, {"channels": 1}, {"size": (3, 5)}])
+def test_sixteen_bits_are_laid_over_white_greyed_and_resized_as_eight_are(bands, options):
+    pixels = random_bytes(6, 8, bands)
+    np.testing.assert_allclose(
+        decoded(deep_png(pixels * np.uint16(257)), **options), decoded(encode(pixels), **options), atol=1
+    )
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF"])
