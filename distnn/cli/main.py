@@ -38,7 +38,9 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
         yield
     except click.UsageError as error:
         advice = f"See '{(error.ctx or ctx).command_path} --help'."
-        raise click.UsageError(f"{' '.join(error.format_message().split())} {advice}") from None
+        from distnn.storage import hide_credentials  # Here, as --help should not wait for pyarrow.
+
+        raise click.UsageError(f"{hide_credentials(' '.join(error.format_message().split()))} {advice}") from None
     except (click.exceptions.Exit, click.Abort, BrokenPipeError):
         raise
     except Exception as error:
@@ -49,7 +51,7 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
 
 
 def _summarize(error: Exception, from_spark: bool) -> str:
-    text = str(error)
+    text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror
     elif from_spark or "Traceback (most recent call last)" in text:

@@ -4,12 +4,12 @@ import json
 from typing import Any, NamedTuple
 
 from distnn import storage
-from distnn.cli.read import spark_path
 from distnn.data.table.encodings import Encoding
 from distnn.interop.stage import FittedStage
+from distnn.spark.stage_files import NOTE, STAGE
 
 VERSION = 1
-NOTE = "command.json"
+MODEL = STAGE._replace(noun="a model that distnn train saved", marker=f"/{NOTE}")
 
 
 class Note(NamedTuple):
@@ -21,7 +21,7 @@ class Note(NamedTuple):
 
 
 def save_model(fitted: Any, note: Note, folder: str) -> None:
-    fitted.write().save(spark_path(folder))
+    fitted.write().write_folder(folder)
     with storage.write_atomically(storage.join(folder, NOTE)) as file:
         file.write(json.dumps({"version": VERSION, **note._asdict()}).encode())
 
@@ -41,5 +41,5 @@ def load_note(folder: str) -> Note:
         if content["version"] == VERSION:
             return Note(*([str(text) for text in content[field]] for field in Note._fields))
     except (ValueError, TypeError, KeyError):
-        raise ValueError(f"{storage.without_credentials(path)!r} is damaged.") from None
-    raise ValueError(f"{storage.without_credentials(path)!r} has a later format than {VERSION}. Upgrade distnn.")
+        raise ValueError(f"{path!r} is damaged.") from None
+    raise ValueError(f"{path!r} has a later format than {VERSION}. Upgrade distnn.")

@@ -8,9 +8,10 @@ from pyspark.sql import types as T
 
 from distnn import storage
 from distnn.cli.publishing import move
-from distnn.cli.read import spark_path
+from distnn.spark.results import Result, spark_path
 
 MARKER = "_DISTNN"  # Any table that Spark wrote has a _SUCCESS, so that does not show whose a folder is.
+FILE, PARTS = Result("a file"), Result("an earlier folder of predictions", f"/{MARKER}", ("",), (f"/{MARKER}",))
 
 _ENDINGS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 _NOT_WRITTEN = (".xlsx", ".xls", ".gz", ".zip", ".txt")
@@ -23,7 +24,9 @@ _TIME = "yyyy-MM-dd'T'HH:mm:ss.SSSSSS"  # Spark's own format drops the microseco
 def file_format(out: str) -> str | None:
     """Returns the format that the name asks for, or None for a folder."""
     if out.lower().endswith(_NOT_WRITTEN):
-        raise ValueError(f"--out can end in {', '.join(_ENDINGS)}, or name a folder, but it is {out!r}.")
+        raise ValueError(
+            f"--out can end in {', '.join(_ENDINGS)}, or name a folder, but it is {storage.without_credentials(out)!r}."
+        )
     return next((format for ending, format in _ENDINGS.items() if out.lower().endswith(ending)), None)
 
 
@@ -37,7 +40,7 @@ def write(frame: DataFrame, names: list[str], format: str, target: str, one_file
         names = [f"'{name}" if re.match(_FORMULA, name) else name for name in names]
         options |= {"header": True, "sep": "," if format == "csv" else "\t", "escape": '"', "emptyValue": ""}
         format = "csv"
-    folder = f"{target}-parts" if one_file else target
+    folder = storage.extend(target, "-parts") if one_file else target
     frame = frame.coalesce(1) if one_file else frame
     frame.toDF(*names).write.save(spark_path(folder), format, None, None, **options)
     if one_file:

@@ -19,6 +19,7 @@ from distnn.cli import names
 from distnn.cli.csv.reader import read_csv
 from distnn.cli.options import Dialect
 from distnn.cli.parquet import EXACT, read_parquet
+from distnn.spark.results import escape_pattern, spark_path
 
 TABLE_ENDINGS = {
     "csv": (".csv", ".tsv", ".tab", ".txt", ".data", ".test"),
@@ -84,7 +85,7 @@ class Table:
 
 
 def find_source(path: str, format: str | None) -> Source:
-    place = storage.without_credentials(path)
+    path = place = storage.without_credentials(path)
     if storage.is_file(path):
         if not _is_visible(PurePosixPath(path).name):
             raise ValueError(f"Spark ignores files whose names start with '_' or '.', as {place!r} does. Rename it.")
@@ -177,15 +178,8 @@ def _table_format(name: str) -> str | None:
     return next((format for format, endings in TABLE_ENDINGS.items() if ending in endings), None)
 
 
-def spark_path(location: str) -> str:
-    """Returns a URI, as Spark would look for a bare path on its default file system. Spark takes no escapes in it."""
-    system, path = storage.resolve(location)
-    return f"file://{path}" if isinstance(system, fs.LocalFileSystem) else unquote(location)
-
-
 def spark_pattern(location: str) -> str:
-    """Escapes the brackets and stars in a name, which Spark's readers would take for a pattern."""
-    return re.sub(r"([\\*?\[\]{}])", r"\\\1", spark_path(location))
+    return escape_pattern(spark_path(location))
 
 
 def read_table(

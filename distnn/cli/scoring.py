@@ -63,7 +63,7 @@ def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Di
         return
     named_format = output.file_format(out)
     format = named_format or (source.format if source.format in ("csv", "json") else "parquet")
-    with publishing(out, overwrite, output.MARKER, [model, data]) as draft:
+    with publishing(out, overwrite, output.FILE if named_format else output.PARTS, [model, data]) as draft:
         frame, names = _with_predictions(scorer, scorer.score(source, dialect))
         output.write(frame, names, format, draft, one_file=named_format is not None)
     click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")

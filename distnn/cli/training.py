@@ -14,7 +14,7 @@ from distnn import storage
 from distnn.cli import images, labels
 from distnn.cli.choices import Choices
 from distnn.cli.inputs import named, read_known
-from distnn.cli.model_folder import NOTE, Note, save_model
+from distnn.cli.model_folder import MODEL, Note, save_model
 from distnn.cli.names import fold, listed, quoted
 from distnn.cli.options import Dialect
 from distnn.cli.publishing import publishing
@@ -45,7 +45,7 @@ def train(data: str, out: str, overwrite: bool, dialect: Dialect, choices: Choic
     choices.check(source.is_table)
     if held_out and held_out.is_table != source.is_table:
         raise ValueError(f"Of {source.place} and {held_out.place}, one is a table and the other images.")
-    with publishing(out, overwrite, NOTE, [data, choices.validation, choices.checkpoint_dir]) as draft:
+    with publishing(out, overwrite, MODEL, [data, choices.validation, choices.checkpoint_dir]) as draft:
         job = (_table_job if source.is_table else _image_job)(start_spark(), source, held_out, dialect, choices)
         fitted = _fit(job, choices)
         save_model(fitted, Note(job.columns, list(dialect.missing), list(job.decimal_marks)), draft)

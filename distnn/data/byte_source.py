@@ -38,7 +38,8 @@ class _ByteSource(DifferentiableField):
         num_classes: int | None = None,
     ) -> None:
         super().__init__(np.empty(0, np.float32))
-        self.path, self.resource_path, self.pipelined = path, resource_path, pipelined
+        path = storage.without_credentials(path) if storage.is_uri(path) else path
+        self.path, self.resource_path, self.pipelined = path, storage.without_credentials(resource_path), pipelined
         self.field_count = None if field_count is None else _whole("field_count", field_count, 0)
         self.update_period = _whole("update_period", update_period, 1)
         self.header_len = _whole("header_len", header_len, 0)

@@ -30,6 +30,7 @@ def load_cifar10(folder: storage.Location) -> tuple[Split, Split]:
 
 
 def _read(folder: storage.Location, names: Sequence[str]) -> Split:
+    folder = storage.without_credentials(folder)
     unpacked = storage.join(folder, _ARCHIVE_FOLDER)
     if not storage.is_file(storage.join(folder, names[0])) and storage.is_folder(unpacked):
         folder = unpacked

@@ -27,6 +27,7 @@ def load_mnist(folder: storage.Location) -> tuple[Split, Split]:
     Images are float32 `(N, 1, H, W)` in [0, 1], and labels are int64 `(N,)`. The files may lie in a subfolder, as
     torchvision and Kaggle leave them.
     """
+    folder = storage.without_credentials(folder)
     if not storage.is_folder(folder):
         raise FileNotFoundError(f"'{folder}' is not a folder. Pass the one that holds train-images-idx3-ubyte.gz.")
     train, test = _load_split(folder, "train"), _load_split(folder, "test")
@@ -77,6 +78,7 @@ def _data_set(name: str, pattern: re.Pattern[str]) -> tuple[str, ...]:
 
 def read_idx(path: storage.Location) -> np.ndarray:
     """The array in an IDX file. Gzip is told by the content, as browsers unpack files and keep their names."""
+    path = storage.without_credentials(path)
     with storage.open_file(path) as file:
         gzipped = file.read(2) == b"\x1f\x8b"
         file.seek(0)

@@ -53,8 +53,8 @@ def find_records(
     num_classes: int | None = None,
 ) -> RecordFile:
     """The records at `path`, else at `prefix + path`, else in the resource `package/name`, which needs `count`."""
-    name = os.fspath(path)
-    places = [name] if storage.is_uri(name) else [name, prefix + name]
+    name = storage.without_credentials(path)
+    places = [name] if storage.is_uri(name) else [name, storage.without_credentials(prefix + name)]
     location = next((storage.absolute(place) for place in places if storage.is_file(place)), None)
     packaged = location is None
     if packaged and not _is_resource(name):

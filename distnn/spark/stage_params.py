@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.ml.param import Param, Params, TypeConverters
 
+from distnn import storage
 from distnn.data.local import plain_errors
 from distnn.data.readers import input_shapes
 from distnn.data.table import cells
@@ -142,7 +143,9 @@ class StageParams(Params):
         "seed", _whole(0), "fixes the built network's first weights, row order and dropout"
     )
     checkpointDir, getCheckpointDir, setCheckpointDir = _declare(
-        "checkpointDir", lambda _, path: str(path), "where each fit keeps a folder of checkpoints, to resume from"
+        "checkpointDir",
+        lambda _, path: storage.without_credentials(path),
+        "where each fit keeps a folder of checkpoints, to resume from",
     )
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Checkpoints:
                 raise ValueError(f"Cannot resume from '{storage.without_credentials(location)}': {error}.") from None
             else:
                 self._saved = snapshot.position
-                return snapshot, fingerprint
+                return snapshot, {name: storage.hide_credentials(fact) for name, fact in fingerprint.items()}
         if self._damaged:
             raise ValueError(
                 f"Every checkpoint in '{self.name}' is damaged: {', '.join(sorted(self._damaged))}. "

@@ -22,6 +22,7 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField
 from distnn.nn.module import Module
+from distnn.storage import hide_credentials
 from distnn.train.snapshot import checksum
 
 PREFIX = "code: "
@@ -65,7 +66,7 @@ def code_facts(model: Module, **others: Any) -> dict[str, str]:
         count, reader = len(names), _Reader(names, {array.ctypes.data for array in own})
         for path, value in (*others.items(), ("model", model)):
             reader.read(path, value, 0)
-    return {PREFIX + path: _fact(values) for path, values in reader.found.items()}
+    return {PREFIX + hide_credentials(path): _fact(values) for path, values in reader.found.items()}
 
 
 class _Reader:

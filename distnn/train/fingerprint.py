@@ -40,7 +40,7 @@ def fingerprint(
             f"{type(module).__name__}({module.extra_repr()}{_other_attributes(module)})"
         )
     facts |= shapes(model)
-    return {name: re.sub(r" at 0x[0-9a-fA-F]+", "", fact) for name, fact in facts.items()}
+    return {name: storage.hide_credentials(re.sub(r" at 0x[0-9a-fA-F]+", "", fact)) for name, fact in facts.items()}
 
 
 def recipe_code(model: Module, recipe: Recipe) -> Fingerprint:

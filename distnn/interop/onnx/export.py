@@ -119,8 +119,7 @@ def _initializers(onnx: Any, arrays: dict[str, Array], path: storage.Location) -
     """Arrays that would not fit in the file go to one beside it."""
     if sum(array.nbytes for array in arrays.values()) <= MAX_INLINE_BYTES:
         return [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
-    base, mark, options = os.fspath(path).partition("?") if storage.is_uri(path) else (os.fspath(path), "", "")
-    beside, tensors = f"{base}.data{mark}{options}", []
+    beside, tensors = storage.extend(path, ".data"), []
     with storage.write_atomically(beside) as file:
         for name, array in arrays.items():
             if array.nbytes <= _SMALL_BYTES:
