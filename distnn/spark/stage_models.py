@@ -23,6 +23,7 @@ from distnn.interop import stage_format
 from distnn.interop.stage import FittedStage
 from distnn.nn.module import Module
 from distnn.spark import scoring
+from distnn.spark.images import as_trained
 from distnn.spark.shipping import ship_distnn
 from distnn.spark.stage_columns import columns_of, origin_of
 from distnn.spark.stage_files import StageReader, StageWriter
@@ -58,7 +59,7 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
         return replace(self._fitted, features=features, **settings)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        stage, df = self.stage, dataset
+        stage, df = self.stage, as_trained(self.network, dataset)
         if not hasattr(type(df), "sparkSession"):
             return stage.transform(df)
         outputs = stage._output_cols | self._indexed_label_col(df)

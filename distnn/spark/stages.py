@@ -15,6 +15,7 @@ from distnn.data.batch import Transform
 from distnn.data.readers import InputShape
 from distnn.interop import stage_format
 from distnn.nn.module import Module
+from distnn.spark.images import as_training_rows, remember_classes
 from distnn.spark.stage_files import StageReader, StageWriter
 from distnn.spark.stage_fit import fit_stage
 from distnn.spark.stage_models import NeuralClassifierModel, NeuralRegressorModel
@@ -32,7 +33,9 @@ class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
         return self._set(**params)
 
     def _model_of(self, kind: type, df: DataFrame) -> Any:
+        df = as_training_rows(self.getModel(), df)
         model = kind(*fit_stage(self, df, classifies=kind is NeuralClassifierModel))
+        remember_classes(model.network, df)
         return self._copyValues(model._resetUid(self.uid))
 
     def write(self) -> StageWriter:

@@ -22,7 +22,7 @@ from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
-from distnn.spark import cluster, scoring, task
+from distnn.spark import cluster, images, scoring, task
 from distnn.spark.broadcast import ModelBroadcast
 from distnn.spark.frames import Names
 from distnn.spark.ingest import ShardedRows, ingest
@@ -135,6 +135,7 @@ class SparkTrainer(BaseTrainer):
         start = self._start(epochs, cluster.cores(spark.sparkContext), validation is not None)
         columns = (features_col, label_col, weight_col, input_shape)
         with contextlib.ExitStack() as stack:
+            data, validation = stack.enter_context(images.learning_classes(self.model, data, validation, label_col))
 
             @functools.cache  # It runs again only if the loss turns out to need another number of replicas.
             def shard(replicas: int) -> list[ShardedRows]:
@@ -165,7 +166,7 @@ class SparkTrainer(BaseTrainer):
         input_shape: InputShape = None,
     ) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode, computed on the cluster."""
-        spark = _session(data, "evaluate")
+        spark, data = _session(data, "evaluate"), images.as_trained(self.model, data, label_col)
         context, cores = spark.sparkContext, cluster.cores(spark.sparkContext)
         columns = (features_col, label_col, weight_col, input_shape)
         with contextlib.ExitStack() as stack:
@@ -198,6 +199,7 @@ class SparkTrainer(BaseTrainer):
             raise TypeError("predict takes a DataFrame or arrays, not an RDD. Make a DataFrame of its features first.")
         if not hasattr(type(data), "sparkSession"):
             return predict_arrays(self, data, input_shape)
+        data = images.as_trained(self.model, data)
         return scoring.predict(data, self.model, features_col, input_shape, self._recipe.transform, output_col)
 
 

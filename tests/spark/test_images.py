@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from PIL import Image
+from pyspark.sql import functions as F
 
+import distnn
 from distnn import Trainer, data, nn, optim
 from distnn.nn.random import manual_seed
-from distnn.spark import SparkTrainer, read_image_folder
+from distnn.spark import NeuralClassifier, NeuralClassifierModel, SparkTrainer, read_image_folder
 from tests.data.image_files import encode, random_bytes
 
 NAMES = ["big cats/_DSC1.PNG", "big cats/a:b [1].png", "big cats/more/c.jpeg", "café/100% é.JPG", "café/z.png"]
@@ -75,3 +78,66 @@ def test_arrows_large_types_change_nothing(spark, folder):
         assert fitted() == expected
     finally:
         spark.conf.unset("spark.sql.execution.arrow.useLargeVarTypes")
+
+
+def test_a_locations_secret_is_not_in_the_rows_or_the_errors(spark, folder, caplog):
+    (folder / "notes.txt").touch()
+    location = f"file://KEY:s3cret@{folder}?sig=s3cret"
+    rows = read_image_folder(spark, location).collect()
+    assert [row.features for row in rows] == [(folder / name).read_bytes() for name in NAMES]
+    (folder / NAMES[0]).write_bytes(b"damaged")
+    with pytest.raises(Exception, match="not in a known format") as caught:
+        read_image_folder(spark, location).count()
+    assert "notes.txt" in caplog.text and "s3cret" not in f"{[row.path for row in rows]} {caught.value} {caplog.text}"
+
+
+@pytest.fixture
+def colours(spark, tmp_path):
+    """Reads a new folder of some colours. Its name does not say that it is a split."""
+
+    def read(*names):
+        for name in names:
+            (folder := tmp_path / "-".join(names) / name).mkdir(parents=True, exist_ok=True)
+            for index in range(4):
+                (folder / f"{index}.png").write_bytes(encode(Image.new("RGB", (2, 2), name)))
+        return read_image_folder(spark, folder.parent)
+
+    return read
+
+
+def colour_network():
+    return nn.Sequential(nn.Flatten(), nn.Linear(12, 3))
+
+
+def colour_trainer(model):
+    options = {"transform": [data.DecodeImage()], "metrics": ["accuracy"], "replicas": 1}
+    return SparkTrainer(model, nn.CrossEntropyLoss(), optim.Adam(lr=0.2), **options)
+
+
+def test_a_class_keeps_its_number_whichever_folders_are_there(colours, tmp_path):
+    trainer, fewer = colour_trainer(colour_network()), colours("green", "red")
+    assert trainer.fit(colours("blue", "green", "red"), 20, fewer).epochs[-1]["val_accuracy"] == 1
+    with pytest.raises(ValueError, match="3"):  # A fourth class, which must not take another's number.
+        trainer.evaluate(colours("black", "green", "red"))
+
+    distnn.save(trainer.model, tmp_path / "model")
+    later = colour_trainer(distnn.load(tmp_path / "model"))
+    assert later.evaluate(fewer.select("features", "label"))["accuracy"] == 1
+    later.fit(fewer)
+    assert {(row.label, np.argmax(row.prediction)) for row in later.predict(fewer).collect()} == {(1, 1), (2, 2)}
+
+
+def test_a_model_that_does_not_know_its_classes_refuses_a_folder_with_fewer(colours):
+    with pytest.raises(ValueError, match=r"only the classes \['green', 'red'\].*classes="):
+        colour_trainer(colour_network()).evaluate(colours("green", "red"))
+
+
+def test_a_stage_keeps_the_numbers_of_classes_in_a_union_of_folders_and_when_saved(colours, tmp_path):
+    fewer = colours("green", "red")
+    both = colours("blue", "green", "red").withColumn("held", F.lit(False)).union(fewer.withColumn("held", F.lit(True)))
+    options = {"transforms": [data.DecodeImage()], "learningRate": 0.3, "epochs": 20, "replicas": 1}
+    model = NeuralClassifier(model=colour_network(), validationIndicatorCol="held", **options).fit(both)
+    assert model.history.epochs[-1]["val_accuracy"] == 1
+    model.save(str(tmp_path / "model"))
+    scored = NeuralClassifierModel.load(str(tmp_path / "model")).transform(fewer)
+    assert set(map(tuple, scored.select("label", "prediction").collect())) == {(1, 1), (2, 2)}
