@@ -12,6 +12,7 @@ from distnn import storage
 from distnn.interop.describing import describe, describe_transforms
 from distnn.interop.rebuilding import rebuild, restore_transforms
 from distnn.interop.torch_module import TorchModule
+from distnn.interop.weight_files import read_safetensors
 from distnn.nn.module import Module
 
 VERSION = 2
@@ -93,9 +94,8 @@ def _unpack(file: Any) -> tuple[Any, dict[str, np.ndarray], Any]:
             f"it has format version {description.get('version')!r:.20}, and this distnn reads up to {VERSION}. "
             "Upgrade distnn"
         )
-    file.seek(0)
     try:
-        arrays = safetensors.numpy.load(file.read())
+        arrays = safetensors.numpy.load(read_safetensors(file))
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise ValueError(f"it is damaged or truncated ({error})") from None
     if _checksum(metadata[_DESCRIPTION], arrays) != metadata.get(_CHECKSUM):
@@ -107,8 +107,10 @@ def _metadata(file: Any) -> dict[str, Any]:
     """Reads the header alone, so that a large file of another kind is refused at once."""
     start = file.read(9)
     header_bytes = int.from_bytes(start[:8], "little")
-    if start[8:] != b"{" or not 0 < header_bytes <= MAX_HEADER_BYTES:
+    if start[8:] != b"{" or not header_bytes:
         raise ValueError(f"it is not a model file, which is safetensors: it starts with {start!r}")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise ValueError(f"its header has {header_bytes:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
     metadata = _json_object(b"{" + file.read(header_bytes - 1)).get("__metadata__")
     return metadata if isinstance(metadata, dict) else {}
 

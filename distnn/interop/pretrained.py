@@ -36,12 +36,23 @@ def load_weights(model: M, path: storage.Location, skip: str | Iterable[str] = (
     shown = storage.without_credentials(path)
     if skipped.unused:
         raise ValueError(f"skip has {', '.join(map(repr, skipped.unused))}, but neither the model nor '{shown}' does.")
+    if quantized := _quantized(given, model):
+        raise ValueError(
+            f"Cannot load '{shown}', as '{quantized}' holds {given[quantized].dtype}. Quantized integers are not a "
+            "float layer's weights. Load the float version of the model, or multiply them by their scales first."
+        )
     try:
         model.load_state_dict(kept | given)
     except ValueError as error:
         hint = "To leave out a layer, such as a new head, name it in skip=[...]."
         raise ValueError(f"Cannot load '{shown}'. {error}\n{hint}") from None
     return model
+
+
+def _quantized(given: dict[str, Array], model: Module) -> str | None:
+    """A weight that is given as integers. A buffer, such as a mask that the model holds as floats, may be."""
+    weights = (name for name, parameter in model.named_parameters() if parameter.forward.dtype.kind == "f")
+    return next((name for name in weights if name in given and given[name].dtype.kind in "iu"), None)
 
 
 class _Skipped:

@@ -1,5 +1,6 @@
 """Finds and reads plain safetensors weights: a file, a model's folder, or a model on the Hugging Face Hub."""
 
+import contextlib
 import errno
 import json
 import os
@@ -16,6 +17,8 @@ from distnn.kernels.memory import Array
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<revision>[\w./-]+))?")
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx", ".h5")
 _DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
@@ -26,7 +29,7 @@ def weight_files(path: storage.Location) -> list[storage.Location]:
     if storage.is_folder(path):
         return _in_folder(path)
     if storage.is_file(path):
-        return [path]
+        return _shards(path) if storage.split(path)[1].endswith(".safetensors.index.json") else [path]
     # What looks like a mistyped path is no model's name: someone else may own that.
     name = _HUB_NAME.fullmatch(path) if isinstance(path, str) and not path.endswith(_FILE_SUFFIXES) else None
     if name and not os.path.exists(name["owner"]):
@@ -43,12 +46,28 @@ def read_arrays(file: storage.Location, is_wanted: Callable[[str], bool]) -> Ite
                 f"'{shown}' is not a safetensors file. PyTorch's .pt, .pth and .bin files are pickles, which distnn "
                 "does not read. Convert one with safetensors.torch.save_file(torch.load(path), new_path)."
             )
-        reader.seek(0)
         try:
-            tensors = safetensors.deserialize(reader.read())
-        except safetensors.SafetensorError as error:
+            tensors = safetensors.deserialize(read_safetensors(reader))
+        except (safetensors.SafetensorError, ValueError) as error:
             raise ValueError(f"'{shown}' is damaged or truncated ({error}).") from None
     return ((name, _array(name, tensor)) for name, tensor in sorted(tensors) if is_wanted(name))
+
+
+def read_safetensors(file: Any) -> bytes:
+    """The whole of a seekable file, unless it is longer than its header says: that is a ValueError, and is not read."""
+    file.seek(0)
+    header_bytes = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
+        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+        expected = 8 + header_bytes + max(ends, default=0)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ValueError("its header does not describe arrays") from None
+    file.seek(0, os.SEEK_END)
+    if (size := file.tell()) != expected:
+        raise ValueError(f"it has {size:,} bytes, where its header describes {expected:,}")
+    file.seek(0)
+    return file.read()
 
 
 def _array(name: str, tensor: dict[str, Any]) -> Array:
@@ -63,10 +82,12 @@ def _array(name: str, tensor: dict[str, Any]) -> Array:
 
 def _in_folder(folder: storage.Location) -> list[storage.Location]:
     names = storage.list_files(folder)
-    if _INDEX in names and _WHOLE not in names:
-        return [storage.join(folder, name) for name in _shards(storage.join(folder, _INDEX))]
-    found = [_WHOLE] if _WHOLE in names else [name for name in names if name.endswith(".safetensors")]
     shown = storage.without_credentials(folder)
+    if _WHOLE in names and (shards := [name for name in names if name == _INDEX or _SHARD.fullmatch(name)]):
+        raise _two_sets(shown, shards[-1])
+    if _INDEX in names:
+        return _shards(storage.join(folder, _INDEX))
+    found = [_WHOLE] if _WHOLE in names else [name for name in names if name.endswith(".safetensors")]
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No .safetensors file is in the folder", shown)
     if len(found) > 1:
@@ -82,20 +103,30 @@ def _from_hub(name: str, revision: str | None) -> list[storage.Location]:
 
     try:
         try:
-            return [download(_WHOLE)]
+            index = download(_INDEX)
         except hub.errors.EntryNotFoundError:
-            return [download(shard) for shard in _shards(download(_INDEX))]
+            return [download(_WHOLE)]
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            raise _two_sets(os.path.dirname(download(_WHOLE)), _INDEX)
+        return [download(os.path.basename(shard)) for shard in _shards(index)]
     except (hub.errors.EntryNotFoundError, hub.errors.HfHubHTTPError) as error:
         raise FileNotFoundError(
             f"'{name}' is no file or folder, and the Hugging Face Hub gave no {_WHOLE} for it: {error}"
         ) from error
 
 
-def _shards(index: storage.Location) -> list[str]:
+def _two_sets(folder: str, other: str) -> ValueError:
+    return ValueError(
+        f"'{folder}' holds two sets of weights, in {_WHOLE} and in {other}. Give the path of the whole file or of the "
+        "shards' index, or remove the older set."
+    )
+
+
+def _shards(index: storage.Location) -> list[storage.Location]:
     try:
         names = sorted(set(json.loads(storage.read_bytes(index))["weight_map"].values()))
         if all(name == os.path.basename(name) for name in names):
-            return names
+            return [storage.join(storage.split(index)[0], name) for name in names]
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise ValueError(f"'{storage.without_credentials(index)}' needs a weight_map that names files beside it.")

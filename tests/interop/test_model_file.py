@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -282,3 +283,25 @@ def test_a_version_1_file_still_gives_its_outputs():
         np.testing.assert_allclose(network.predict(x), case["output"], rtol=1e-4, atol=1e-5)
         network.train()(x).sum().activate_sgd()
         assert [name for name, p in network.named_parameters() if p.grad is None] == case["frozen"]
+
+
+APPENDED = """
+import resource, sys
+from distnn import interop, load, nn
+resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+for read in load, lambda path: interop.load_weights(nn.Linear(2, 2), path):
+    try:
+        read(sys.argv[1])
+    except ValueError as error:
+        print(error)
+"""
+
+
+def test_a_file_with_gigabytes_appended_is_refused_unread(tmp_path):
+    distnn.save(nn.Linear(2, 2), path := tmp_path / "model")
+    os.truncate(path, 20 << 30)
+    result = subprocess.run([sys.executable, "-c", APPENDED, path], capture_output=True, text=True)
+    assert [f"'{path}'" in line and "21,474,836,480 bytes" in line for line in result.stdout.splitlines()] == [True] * 2
+    path.write_bytes((40 << 20).to_bytes(8, "little") + b"{")
+    with pytest.raises(ValueError, match="the limit is 33,554,432"):
+        distnn.load(path)

@@ -69,6 +69,28 @@ def test_a_folder_of_shards(theirs, tmp_path):
         load_weights(network(), tmp_path)
 
 
+def test_a_whole_file_beside_shards_is_an_error_that_names_both(theirs, tmp_path):
+    import huggingface_hub
+
+    huggingface_hub.save_torch_state_dict(theirs.state_dict(), tmp_path, max_shard_size=100)
+    safetensors.numpy.save_file(network().state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"in model\.safetensors and in model\.safetensors\.index\.json"):
+        load_weights(network(), tmp_path)
+    assert_same_outputs(load_weights(network(), tmp_path / "model.safetensors.index.json"), theirs)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(ValueError, match=r"in model\.safetensors and in model-0"):
+        load_weights(network(), tmp_path)
+
+
+@pytest.mark.parametrize("skip", [[], ["*.weight_scale"]])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+def test_quantized_integers_are_not_taken_for_weights(tmp_path, dtype, skip):
+    arrays = network().state_dict() | {"0.weight": np.full((6, 4), 127, dtype), "0.weight_scale": np.ones(6)}
+    safetensors.numpy.save_file(arrays, tmp_path / "weights")
+    with pytest.raises(ValueError, match=rf"'0\.weight' holds {dtype.__name__}\. Quantized"):
+        load_weights(network(), tmp_path / "weights", skip)
+
+
 def test_our_own_model_file(tmp_path):
     distnn.save(saved := network(), tmp_path / "model")
     assert bits(load_weights(network(), tmp_path / "model")) == bits(saved)
