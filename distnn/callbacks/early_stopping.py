@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from typing import Any
 
 from distnn.callbacks.callback import Callback
@@ -16,8 +17,8 @@ class EarlyStopping(Callback):
     metrics. With `restore_best_weights`, the model ends with the weights of `best_epoch`, stopped early or not.
     """
 
-    _LOWER_IS_BETTER = ("loss", "error", "mae", "mse")
-    _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "recall", "f1", "r2", "top", "hit_ratio", "ndcg")
+    _LOWER_IS_BETTER = re.compile(r"\w*loss|errors?|mae|r?mse")
+    _HIGHER_IS_BETTER = re.compile(r"accuracy|auc|precision|recall|f1(score)?|r2|top\d*|hit|ndcg")
 
     def __init__(
         self,
@@ -39,10 +40,11 @@ class EarlyStopping(Callback):
         self.on_fit_begin()
 
     def _mode_of(self, monitor: str) -> str:
-        if any(word in monitor for word in self._LOWER_IS_BETTER):
-            return "min"
-        if any(word in monitor for word in self._HIGHER_IS_BETTER):
-            return "max"
+        for word in reversed(re.split(r"[\W_]+", monitor.lower())):  # The last decides, as in "top_5_error".
+            if self._LOWER_IS_BETTER.fullmatch(word):
+                return "min"
+            if self._HIGHER_IS_BETTER.fullmatch(word):
+                return "max"
         raise ValueError(f"Is a higher or a lower {monitor!r} better? Pass mode='max' or mode='min'.")
 
     def on_fit_begin(self) -> None:

@@ -6,13 +6,16 @@ import importlib
 import importlib.metadata
 import importlib.resources
 import inspect
-import logging
 import os
+import re
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from distnn.extras import require
 from distnn.interop import model_file, stage_format
@@ -20,8 +23,7 @@ from distnn.interop.names import STOCK_TRANSFORMS
 from distnn.interop.stage import FittedStage
 from distnn.interop.torch_module import TorchModule
 from distnn.nn.module import Module
-
-logger = logging.getLogger("distnn")
+from distnn.version import __version__
 
 _NETWORK = "network.safetensors"
 _NEEDED = (
@@ -36,6 +38,21 @@ _NEEDED = (
     "tqdm",
     "xxhash",
 )
+# A process has one distnn: its own, or the first model's copy. A later version runs what an earlier one saved, but not
+# the other way round. The model brings this check along, since the distnn that loads it may be any.
+_GUARD = """from packaging.version import Version
+
+from distnn.version import __version__
+
+if Version(__version__) < Version("{version}"):
+    raise ImportError(
+        f"This model needs distnn {version}, but this process has already imported {{__version__}}. "
+        "Upgrade distnn, load the newest model first, or load this one in a process of its own."
+    )
+"""
+
+_accepted: set[str] = set()  # The entries of sys.path that hold a loaded model's code.
+_sources: dict[PurePath, tuple[Any, bytes]] = {}  # The spec and digest of each module that such a model uses.
 
 
 def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = None, **options: Any) -> Any:
@@ -56,22 +73,15 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
             f"The model was trained with the transform {others[0]!r}, which is code, so a logged model would lack it. "
             "Make it a layer, or set the network's predict_transform to [] and apply the transforms yourself."
         )
-    homes = {type(layer).__module__ for layer in network.modules()}
-    imports = sorted(home for home in homes if home.partition(".")[0] not in ("distnn", "__main__"))
-    if scripted := sorted(
-        {type(layer).__name__ for layer in network.modules() if type(layer).__module__ == "__main__"}
-    ):
-        logger.warning(
-            "The logged model needs %s, which this script or notebook defines, so no other process can load it. "
-            "Define your layers in a file that you import, and list it in code_paths.",
-            ", ".join(scripted),
-        )
+    code_paths = options.pop("code_paths", None) or []
+    imports, libraries = _imports(network, code_paths)
     if input_example is not None and "signature" not in options:
         options["signature"] = mlflow.models.infer_signature(input_example, _Served(model).predict(input_example))
     # None is MLflow's own default for each of these.
     if options.get("conda_env") is None and options.get("pip_requirements") is None:
         extra = options.pop("extra_pip_requirements", None) or []
-        options["pip_requirements"] = [*_requirements(model), *([f"-r {extra}"] if isinstance(extra, str) else extra)]
+        extra = [f"-r {extra}"] if isinstance(extra, str) else extra
+        options["pip_requirements"] = [*_requirements(model, [] if extra else libraries), *extra]
     with tempfile.TemporaryDirectory() as scratch:
         folder = os.path.join(scratch, "model")
         if isinstance(model, FittedStage):
@@ -79,22 +89,94 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
         else:
             model_file.save(model, os.path.join(folder, _NETWORK))
         package = _copy_sources(importlib.resources.files("distnn"), os.path.join(scratch, "distnn"))
+        guard = Path(scratch, re.sub(r"\W", "_", f"needs_distnn_{__version__}") + ".py")
+        guard.write_text(_GUARD.format(version=__version__))
         return mlflow.pyfunc.log_model(
             name=name,
             loader_module=__name__,
             data_path=folder,
-            code_paths=[package, *(options.pop("code_paths", None) or [])],
-            model_config={"imports": imports},
+            code_paths=[package, str(guard), *code_paths],
+            model_config={"imports": [guard.stem, *imports]},
             input_example=input_example,
             **options,
         )
 
 
+def _imports(network: Module, code_paths: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """The modules that define the user's layers, and the installed libraries among them."""
+    shipped = {Path(path).resolve().name.removesuffix(".py") for path in code_paths}
+    kinds = {type(layer) for layer in network.modules() if not type(layer).__module__.startswith("distnn.")}
+    libraries = []
+    for kind in sorted(kinds, key=repr):
+        package = kind.__module__.partition(".")[0]
+        if package == "__main__" or "<locals>" in kind.__qualname__:
+            raise ValueError(
+                f"No other process could load the model, as {kind.__name__} is defined by the script, the notebook or "
+                "a function. Define it at the top level of a file that you import, and list that in code_paths."
+            )
+        if package not in shipped:
+            if not (found := importlib.metadata.packages_distributions().get(package)):
+                raise ValueError(
+                    f"No other process could load the model, as {kind.__name__} is from '{package}', which pip has not "
+                    "installed. List its file or its folder in code_paths."
+                )
+            libraries += found
+    return sorted({kind.__module__ for kind in kinds}), libraries
+
+
 def _load_pyfunc(folder: str, model_config: Mapping[str, Any]) -> _Served:
-    for home in model_config["imports"]:
-        importlib.import_module(home)
+    code = Path(folder).resolve().parents[1] / "code"
+    files = _code_files(code)
+    try:
+        _check_no_namesakes(code, files)
+        for home in model_config["imports"]:
+            importlib.import_module(home)
+    except ImportError:
+        sys.path[:] = [path for path in sys.path if Path(path).resolve() != code or path in _accepted]
+        raise
+    _accepted.update(path for path in sys.path if Path(path).resolve() == code)
+    for name, module in _imported(files):
+        _sources[name] = module.__spec__, files[name]
     network = os.path.join(folder, _NETWORK)
     return _Served(model_file.load(network) if os.path.exists(network) else stage_format.load_stage(folder))
+
+
+def _code_files(code: Path) -> dict[PurePath, bytes]:
+    """A digest of each file that the user listed in `code_paths`."""
+    names = (path.relative_to(code) for path in code.rglob("*") if path.is_file())
+    own = (name for name in names if name.parts[0] != "distnn" and "__pycache__" not in name.parts)
+    return {name: xxh3_128_digest((code / name).read_bytes()) for name in own}
+
+
+def _imported(files: Iterable[PurePath]) -> Iterator[tuple[PurePath, Any]]:
+    for name in files:
+        module = sys.modules.get(".".join(name.with_suffix("").parts).removesuffix(".__init__"))
+        if name.suffix == ".py" and getattr(module, "__spec__", None):
+            yield name, module
+
+
+def _check_no_namesakes(code: Path, files: dict[PurePath, bytes]) -> None:
+    """A process has one module of each name. MLflow puts `code` first on the path, and reloads nothing."""
+    others = [(name, _source(name, module)) for name, module in _imported(files)]
+    for path in sys.path:  # What an earlier model has yet to import, or reads beside its modules.
+        if path in _accepted and Path(path).resolve() != code:
+            others += _code_files(Path(path)).items()
+    if clash := next((name for name, digest in others if files.get(name, digest) != digest), None):
+        raise ImportError(
+            f"This model's '{clash}' differs from the one that this process already has, which it would run instead. "
+            "Load it in a process of its own, or log it again with another name for that file."
+        )
+
+
+def _source(name: PurePath, module: Any) -> bytes | None:
+    """The digest of an imported module. A model's may have been replaced on disk since, by the next download."""
+    spec, digest = _sources.get(name, (None, None))
+    if spec is module.__spec__:
+        return digest
+    try:
+        return xxh3_128_digest(module.__spec__.loader.get_data(module.__spec__.origin))
+    except (OSError, AttributeError, TypeError):
+        return None
 
 
 class _Served:
@@ -133,11 +215,12 @@ def _as_array(rows: Any) -> Any:
     return np.array((cells[:, 0] if cells.shape[1:] == (1,) and np.ndim(cells[0, 0]) else cells).tolist())
 
 
-def _requirements(model: Module | FittedStage) -> list[str]:
+def _requirements(model: Module | FittedStage, libraries: list[str]) -> list[str]:
     """distnn's own but pyspark, at the versions in use."""
     steps = getattr(model._encoder, "transforms", ()) if isinstance(model, FittedStage) else model.predict_transform
     decodes = "DecodeImage" in repr(steps)
-    return [f"{name}=={importlib.metadata.version(name)}" for name in (*_NEEDED, *["Pillow"] * decodes)]
+    names = dict.fromkeys([*_NEEDED, *["Pillow"] * decodes, *libraries])
+    return [f"{name}=={importlib.metadata.version(name)}" for name in names]
 
 
 def _copy_sources(package: Any, folder: str) -> str:

@@ -108,6 +108,16 @@ def test_every_stock_metric_has_a_direction(name):
     assert EarlyStopping(f"val_{metric.name}").mode == ("min" if name in ("MAE", "RMSE") else "max")
 
 
+def test_a_monitors_direction_follows_from_whole_words():
+    assert [EarlyStopping(f"val_{name}").mode for name in ("top5", "top_5_error", "gloss_accuracy")] == [
+        "max",
+        "min",
+        "max",
+    ]
+    with pytest.raises(ValueError, match="Pass mode="):
+        EarlyStopping("val_stopping_distance")
+
+
 def test_a_monitor_that_cannot_work_fails_before_training():
     with pytest.raises(ValueError, match="Pass mode="):
         EarlyStopping("val_mine")

@@ -1,7 +1,10 @@
+import functools
 import shutil
 
+import numpy as np
 import pytest
 
+from distnn import Trainer, nn, optim
 from distnn.callbacks import MLflow
 from tests.train.helpers import Epochs, complain, interrupt, rows, trained
 
@@ -49,6 +52,29 @@ def test_the_users_own_run_is_used_and_left_open(mlflow):
         history = trained(rows(), 2, callbacks=[MLflow()]).history
         assert mlflow.get_run(mlflow.active_run().info.run_id).info.status == "RUNNING"
     assert logged(mlflow, run.info.run_id, "loss") == curve(history, "loss")
+
+
+def test_each_fit_in_one_active_run_has_its_own_parameters_and_curves(mlflow):
+    trackers = [MLflow() for _ in range(3)]
+    trainers = [
+        Trainer(nn.Linear(1, 1), nn.MSELoss(), optim.SGD(lr=lr), callbacks=[tracker])
+        for lr, tracker in zip((0.1, 0.001, 0.001), trackers)
+    ]
+    with mlflow.start_run() as run:
+        for epochs in 2, 3:  # The second time, each goes on.
+            histories = [trainer.fit((np.ones((4, 1)), np.ones((4, 1))), epochs) for trainer in trainers]
+        assert mlflow.active_run().info.run_id == run.info.run_id == trackers[0].run_id
+    for lr, tracker, history in zip((0.1, 0.001, 0.001), trackers, histories):
+        own = mlflow.get_run(tracker.run_id)
+        assert f"lr={lr}," in own.data.params["optimizer"] and own.info.status == "FINISHED"
+        assert logged(mlflow, tracker.run_id, "loss") == curve(history, "loss")
+    assert mlflow.get_parent_run(trackers[1].run_id).info.run_id == run.info.run_id
+
+
+def test_a_secret_in_the_recipe_is_in_neither_the_parameters_nor_the_checkpoints(mlflow, tmp_path):
+    tracker, step = MLflow(), functools.partial(lambda batch, rng, source: batch, source="s3://KEY:s3cret@bucket/a")
+    trained(rows(), 1, augment=[step], callbacks=[tracker], checkpoint_dir=tmp_path)
+    assert "s3cret" not in f"{mlflow.get_run(tracker.run_id).data.params} {next(tmp_path.iterdir()).read_bytes()}"
 
 
 @pytest.mark.parametrize(("fault", "status"), [(complain, "FAILED"), (interrupt, "KILLED")])

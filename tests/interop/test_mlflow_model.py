@@ -102,9 +102,63 @@ def test_inputs_that_are_named_as_forwards_arguments_may_come_in_any_order(tmp_p
         assert "six" in file.read().split()
 
 
-def test_a_layer_that_no_other_process_could_import_is_named(caplog):
-    log_mlflow_model(type("InNotebook", (nn.ReLU,), {"__module__": "__main__"})())
-    assert "needs InNotebook" in caplog.text
+@pytest.mark.parametrize(
+    ("home", "name", "fix"),
+    [
+        ("__main__", "Mine", "top level of a file"),
+        ("os", "f.<locals>.Mine", "top level"),
+        ("my", "Mine", "List its file"),
+    ],
+)
+def test_a_layer_that_no_other_process_could_import_is_refused(home, name, fix):
+    with pytest.raises(ValueError, match=f"No other process .* Mine is .*{fix}"):
+        log_mlflow_model(type("Mine", (nn.ReLU,), {"__module__": home, "__qualname__": name})())
+
+
+def logged_with(folder, monkeypatch, **files):
+    """A model whose layer is from the file `name.py`, logged as by another process."""
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(folder)
+        layer = __import__(home := next(iter(files))).Doubling()
+        info = log_mlflow_model(layer, code_paths=[str(folder / f"{name}.py") for name in files])
+    del sys.modules[home]
+    return info.model_uri
+
+
+LATE = LAYER.replace("2 * x", "__import__('factor').FACTOR * x")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "clash"),
+    [
+        ({"twin": LAYER}, {"twin": LAYER.replace("2 *", "3 *")}, "twin.py"),
+        ({"one": LATE, "factor": "FACTOR = 2"}, {"other": LATE, "factor": "FACTOR = 3"}, "factor.py"),
+    ],
+    ids=["imported", "not yet imported"],
+)
+def test_a_model_never_runs_another_models_file_of_the_same_name(tmp_path, monkeypatch, first, second, clash):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    uris = [logged_with(tmp_path / name, monkeypatch, **files) for name, files in (("a", first), ("b", second))]
+    served = mlflow.pyfunc.load_model(uris[0])
+    with pytest.raises(ImportError, match=f"'{clash}' differs"):
+        mlflow.pyfunc.load_model(uris[1])
+    for model in served, mlflow.pyfunc.load_model(uris[0]):
+        assert model.predict(np.ones((1, 1))).tolist() == [[2]]
+
+
+def test_a_model_runs_on_a_later_distnn_but_not_on_an_earlier_one(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    uri = log_mlflow_model(nn.ReLU()).model_uri
+    for name in [name for name in sys.modules if name.startswith("needs_distnn")]:
+        del sys.modules[name]
+    monkeypatch.setattr("distnn.version.__version__", "0.0.9")
+    with pytest.raises(ImportError, match=r"already imported 0\.0\.9"):
+        mlflow.pyfunc.load_model(uri)
+    monkeypatch.setattr("distnn.version.__version__", "10.0")
+    assert mlflow.pyfunc.load_model(uri).predict(np.ones((1, 1))).tolist() == [[1]]
 
 
 def test_what_cannot_be_logged_says_what_can():
