@@ -65,7 +65,7 @@ def test_the_public_names_and_signatures_are_as_pinned():
 
 
 def test_a_worker_loads_nothing_that_only_the_driver_needs():
-    program = "import sys, distnn.spark.task; assert not {'tqdm', 'pandas', 'pyspark.ml'} & set(sys.modules)"
+    program = "import sys, distnn.spark.rdd.backend; assert not {'tqdm', 'pandas', 'pyspark.ml'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from pyspark import SparkContext
+from pyspark import InheritableThread, SparkContext
 
 
 class Job:
-    """Starts `action` at once, and calls `on_end` when it has its `result` or `error`.
+    """Starts `action` at once, and calls `on_end` when it has ended.
 
-    Ctrl-C on a thread that is inside `collect` leaves the job running, so no caller of ours waits there. The job
-    inherits the caller's scheduler pool and job group, and is cancelled by a tag of its own.
+    Ctrl-C on a thread that is inside `collect` leaves the job running, so callers wait here instead. The job inherits
+    the caller's scheduler pool and job group, and is cancelled by a tag of its own.
     """
 
     def __init__(
@@ -21,32 +21,34 @@ class Job:
         context: SparkContext,
         description: str,
         action: Callable[[], Any],
-        on_end: Callable[[], None] | None = None,
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
-        self.result: Any = None
-        self.error: Exception | None = None
         self._context = context
         self._tag = f"distnn-{uuid.uuid4().hex}"
+        self._value: Any = None
+        self._error: Exception | None = None
         self._ended = threading.Event()
-        properties = context._jsc.sc().getLocalProperties().clone()
-        arguments = (properties, description, action, on_end)
-        threading.Thread(target=self._run, args=arguments, name="distnn-job", daemon=True).start()
+        InheritableThread(self._run, args=(description, action, on_end), name="distnn-job", daemon=True).start()
 
-    def _run(self, properties: Any, description: str, action: Callable[[], Any], on_end: Callable | None) -> None:
+    def _run(self, description: str, action: Callable[[], Any], on_end: Callable[[], None]) -> None:
         try:
-            self._context._jsc.sc().setLocalProperties(properties)
             self._context.addJobTag(self._tag)
             self._context.setJobDescription(description)
-            self.result = action()
+            self._value = action()
         except Exception as error:
-            self.error = error
+            self._error = error
         self._ended.set()
-        if on_end:
-            on_end()
+        on_end()
 
     def wait(self, timeout_s: float | None) -> bool:
-        """Whether the job has ended."""
+        """Returns whether the job has ended."""
         return self._ended.wait(timeout_s)
+
+    def result(self) -> Any:
+        """Returns what the ended action returned, or raises what it raised."""
+        if self._error:
+            raise self._error
+        return self._value
 
     def cancel(self) -> None:
         # A job that is not yet submitted misses a cancellation, hence the repeats. A stopped context has no jobs.
@@ -58,7 +60,7 @@ class Job:
                 self.wait(0.1)
 
     def running_tasks(self) -> int:
-        """How many tasks of its last stage Spark is running, as Spark's listener last heard."""
+        """Returns how many tasks of its last stage Spark is running, as Spark's listener last heard."""
         tracker = self._context.statusTracker()
         jobs = list(self._context._jsc.sc().statusTracker().getJobIdsForTag(self._tag))
         job = tracker.getJobInfo(max(jobs)) if jobs else None
@@ -67,12 +69,10 @@ class Job:
 
 
 def run_job(context: SparkContext, description: str, action: Callable[[], Any]) -> Any:
-    """The result of `action`. Ctrl-C cancels its jobs."""
+    """Returns the result of `action`. Ctrl-C cancels its jobs."""
     job = Job(context, description, action)
     try:
         job.wait(None)
     finally:
         job.cancel()
-    if job.error:
-        raise job.error
-    return job.result
+    return job.result()

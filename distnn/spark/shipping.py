@@ -68,7 +68,7 @@ def _check_executors(context: Any) -> None:
 
         place = f"{sys.executable} on the executor at {socket.gethostname()}"
         try:
-            importlib.import_module("distnn.spark.task")
+            importlib.import_module("distnn.spark.rdd.backend")
             found = importlib.import_module("distnn.version").__version__
         except ImportError as error:
             return f"{place} cannot import distnn ({error})."

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from numbers import Real
 from typing import Any
 
@@ -14,6 +14,9 @@ from pyspark.sql import SparkSession
 
 from distnn import storage
 from distnn.callbacks import Callback
+from distnn.cluster.backend import Backend
+from distnn.cluster.connected import ExchangeSettings
+from distnn.cluster.coordinator import coordinate
 from distnn.data.batch import Transform
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
@@ -22,19 +25,14 @@ from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
-from distnn.spark import cluster, images, scoring, task
-from distnn.spark.broadcast import ModelBroadcast
+from distnn.spark import cluster, images, scoring
 from distnn.spark.frames import Names
-from distnn.spark.ingest import ShardedRows, ingest
-from distnn.spark.job import run_job
-from distnn.spark.launch_jobs import Setup
-from distnn.spark.messages import unpack_error
-from distnn.spark.recovery import train_to_the_end
-from distnn.spark.shipping import is_connect, ship_distnn
+from distnn.spark.rdd.backend import RddBackend
+from distnn.spark.shipping import is_connect
+from distnn.spark.status import Status
 from distnn.train.base import BaseTrainer
 from distnn.train.evaluation import combine
 from distnn.train.history import History
-from distnn.train.loop import sum_spec
 from distnn.train.recipe import whole_number
 from distnn.train.run import Run
 from distnn.train.trainer import predict_arrays
@@ -108,9 +106,7 @@ class SparkTrainer(BaseTrainer):
         DropRule(drop_percentage)
         if drop_percentage and exchange != "driver":
             raise ValueError("drop_percentage needs exchange='driver': with 'peer', every task owns a part of the sum.")
-        self._exchange: str = exchange
-        self._compression: str | None = compression
-        self._drop_percentage: float = drop_percentage
+        self._exchange: ExchangeSettings = ExchangeSettings(exchange, compression, drop_percentage)
         self._timeout_s: float = float(timeout)
         self._port: int = int(port)
         self._max_restarts: int = whole_number("max_restarts", max_restarts, 0)
@@ -134,27 +130,18 @@ class SparkTrainer(BaseTrainer):
         spark = _session(data, "fit")
         start = self._start(epochs, cluster.cores(spark.sparkContext), validation is not None)
         columns = (features_col, label_col, weight_col, input_shape)
-        with contextlib.ExitStack() as stack:
-            data, validation = stack.enter_context(images.learning_classes(self.model, data, validation, label_col))
+        with (
+            images.learning_classes(self.model, data, validation, label_col) as (data, validation),
+            closing(RddBackend(spark, columns, self._exchange, self._port)) as backend,
+        ):
+            training = backend.shard(data, "training", start.snapshot.replicas)
+            held_out = None if validation is None else backend.shard(validation, "validation", start.snapshot.replicas)
+            return self._fit(start, training, held_out, functools.partial(self._train, spark, backend))
 
-            @functools.cache  # It runs again only if the loss turns out to need another number of replicas.
-            def shard(replicas: int) -> list[ShardedRows]:
-                return [
-                    stack.enter_context(_sharded(spark, rows, replicas, name, *columns))
-                    for name, rows in (("training", data), ("validation", validation))
-                    if name == "training" or rows is not None
-                ]
-
-            sets = shard(start.snapshot.replicas)
-            held_out = sets[1].summary if len(sets) > 1 else None
-            return self._fit(start, sets[0].summary, held_out, lambda run: self._train(shard(run.plan.replicas), run))
-
-    def _train(self, sets: list[ShardedRows], run: Run) -> list[Array]:
-        pieces = functools.reduce(RDD.union, (rows.rdd for rows in sets))
-        spec = sum_spec(run.plan, run.blueprint, self._compression, self._timeout_s)
-        summaries = [rows.summary for rows in sets]
-        setup = Setup(pieces, summaries, spec, self._exchange, self._drop_percentage)
-        return train_to_the_end(setup, run, self._port, self._max_restarts)
+    def _train(self, spark: SparkSession, backend: Backend, run: Run) -> list[Array]:
+        with closing(Status(spark.sparkContext)) as status:
+            run.bar.listener = status.post
+            return coordinate(run, backend, self._timeout_s, self._max_restarts)
 
     def evaluate(
         self,
@@ -167,24 +154,11 @@ class SparkTrainer(BaseTrainer):
     ) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode, computed on the cluster."""
         spark, data = _session(data, "evaluate"), images.as_trained(self.model, data, label_col)
-        context, cores = spark.sparkContext, cluster.cores(spark.sparkContext)
-        columns = (features_col, label_col, weight_col, input_shape)
-        with contextlib.ExitStack() as stack:
-            rows = stack.enter_context(_sharded(spark, data, self._choose_replicas(cores), "evaluation", *columns))
-            blueprint, weights, recipe, replicas = self._try_evaluation(rows.summary, cores)
-            if replicas != rows.replicas:
-                rows = stack.enter_context(_sharded(spark, data, replicas, "evaluation", *columns))
-            model = ModelBroadcast.send(context, blueprint, recipe, weights)
-            try:
-                pieces = rows.rdd.coalesce(max(1, min(replicas, cluster.slots(context))))
-                scored = pieces.mapPartitionsWithIndex(functools.partial(task.evaluate, model, rows.summary, replicas))
-                results = run_job(context, "distnn: evaluating", scored.collect)
-            finally:
-                model.destroy()
-        for _, error in results:
-            if error:
-                raise unpack_error(error)
-        return combine({index: own for scores, _ in results for index, own in scores.items()}, recipe)
+        cores, columns = cluster.cores(spark.sparkContext), (features_col, label_col, weight_col, input_shape)
+        with closing(RddBackend(spark, columns, self._exchange, self._port)) as backend:
+            summary = backend.shard(data, "evaluation", self._choose_replicas(cores))
+            blueprint, weights, recipe, replicas = self._try_evaluation(summary, cores)
+            return combine(backend.evaluate(blueprint, recipe, weights, replicas), recipe)
 
     def predict(
         self,
@@ -219,17 +193,3 @@ def _session(data: Any, method: str) -> SparkSession:
             "example through spark-submit. `predict` works over Spark Connect."
         )
     return spark
-
-
-@contextlib.contextmanager
-def _sharded(spark: SparkSession, data: Any, replicas: int, name: str, *columns: Any) -> Iterator[ShardedRows]:
-    def shard() -> ShardedRows:
-        ship_distnn(spark)
-        return ingest(spark, data, replicas, name, *columns)
-
-    rows = run_job(spark.sparkContext, f"distnn: sharding the {name} data", shard)
-    try:
-        yield rows
-    finally:
-        with contextlib.suppress(Exception):  # A stopped context must not hide the error that it caused.
-            rows.release()

@@ -94,18 +94,24 @@ class StepLoop:
         self._batches: dict[int, Iterator[MiniBatch]] = {}
         self._stopwatch = Stopwatch(replicas)
 
-    def run(self, gradient_sum: Sum, supervisor: Supervisor, threads: int) -> None:
-        """Raises FloatingPointError, in every task at the same step, if the loss is not finite."""
+    def run(self, gradient_sum: Sum, supervisor: Supervisor, threads: int, until: int) -> None:
+        """Trains until `until` steps of the whole run are done, and takes a snapshot there.
+
+        It raises FloatingPointError, in every task at the same step, if the loss is not finite.
+        """
         self._sum, self._supervisor, self._timer = gradient_sum, supervisor, SnapshotTimer()
         with Crew(list(self.cache.replicas), threads) as self._crew:
-            while self._position.epoch < self._plan.epochs:
-                self._train_epoch()
-                self._last_record = supervisor.end_epoch(self._validate(self._snapshot()))
+            while self._plan.has_work(self._position, until):
+                self._train_epoch(until)
+                average_extras = self._snapshot()
+                if self._position.step_in_epoch < self._plan.steps_per_epoch:
+                    break
+                self._last_record = supervisor.end_epoch(self._validate(average_extras))
                 if self._last_record is None:
                     break
                 self._position = self._position.next_epoch()
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self, until: int) -> None:
         plan, recipe, position = self._plan, self._recipe, self._position
         if position.step_in_epoch == 0 and self._last_record is not None:
             self._updater.end_epoch(self._last_record)
@@ -116,7 +122,8 @@ class StepLoop:
         gradients = [replica.gradient for replica in self.cache.replicas.values()]
         tallies = list(self._tallies.values())
         self._stopwatch.restart()
-        while position.step_in_epoch < plan.steps_per_epoch:
+        until = min(until, position.step + plan.steps_per_epoch - position.step_in_epoch)
+        while position.step < until:
             self._supervisor.tick(position)
             if self._sum.behind:
                 total = self._skip()
@@ -126,7 +133,7 @@ class StepLoop:
                     tallies[0][_SNAPSHOT_WANTED] = self._timer.is_due()
                 total = self._sum.add(gradients, tallies, list(self._touched.values()))
             snapshot_wanted = self._update(total) or plan.is_checkpoint_step(position.step)
-            if snapshot_wanted and position.step_in_epoch < plan.steps_per_epoch:
+            if snapshot_wanted and position.step < until:
                 self._snapshot()
 
     def _differentiate(self, index: int) -> None:

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import TextIO
 
 from tqdm import TqdmWarning, tqdm
@@ -20,11 +21,11 @@ LINE_GAP_S = 30.0  # Within an epoch.
 class Progress:
     """One bar over a fit's steps, and a line for each epoch. Without the bar, a long epoch gets lines as it goes.
 
-    `shown=None` draws the bar in a terminal or a notebook only. `line` is the latest line, shown or not.
+    `shown=None` draws the bar in a terminal or a notebook only. `listener` gets every line, shown or not.
     """
 
     def __init__(self, plan: Plan, shown: bool | None) -> None:
-        self.line = ""
+        self.listener: Callable[[str], None] = lambda line: None
         self._plan = plan
         self._in_notebook = "ipykernel" in sys.modules
         self._has_bar = (sys.stderr.isatty() or self._in_notebook) if shown is None else shown
@@ -50,15 +51,17 @@ class Progress:
             self._draw(title, facts)
         if now - self._line_at >= LINE_GAP_S and position.step_in_epoch < plan.steps_per_epoch:
             line = f"{title}, step {position.step_in_epoch}/{plan.steps_per_epoch}: {facts}"
-            self.line, self._line_at = line, now
+            self._line_at = now
+            self.listener(line)
             if not self._has_bar:
                 self._say(line)
 
     def end_epoch(self, record: Record) -> None:
         scores = [f"{name} {_number(value)}" for name, value in record.items() if name == "loss" or name[:4] == "val_"]
         facts = ", ".join([*scores, f"{record['samples_per_s']:,.0f} samples/s"])
-        self.line, self._line_at = f"epoch {record['epoch']}/{self._plan.epochs}: {facts}", time.perf_counter()
-        self._say(self.line)
+        line, self._line_at = f"epoch {record['epoch']}/{self._plan.epochs}: {facts}", time.perf_counter()
+        self.listener(line)
+        self._say(line)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -11,6 +11,7 @@ from distnn.nn.loss import Loss
 from distnn.optim.optimizer import Optimizer
 from distnn.optim.updater import Updater
 from distnn.train.replica import Blueprint
+from distnn.train.snapshot import Position
 
 MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh another core.
 
@@ -49,6 +50,10 @@ class Plan:
     steps_per_epoch: int
     total_steps: int
     checkpoint_every: int | None
+
+    def has_work(self, position: Position, until: int) -> bool:
+        """Returns whether steps are left before the step `until`, or an epoch's steps are done but not its record."""
+        return position.step < until or position.step_in_epoch == self.steps_per_epoch
 
     def is_checkpoint_step(self, step: int) -> bool:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0

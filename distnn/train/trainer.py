@@ -93,7 +93,7 @@ def _train(run: Run, rows: LocalRows, held_out: LocalRows | None) -> list[Array]
     validation = _shards(held_out, plan.replicas) if held_out else {}
     loop = StepLoop(plan, run.blueprint, run.snapshot, _shards(rows, plan.replicas), validation)
     with _own_errors():
-        loop.run(LocalSum(sum_spec(plan, run.blueprint)), _InProcess(run), cores)
+        loop.run(LocalSum(sum_spec(plan, run.blueprint)), _InProcess(run), cores, plan.total_steps)
     return run.snapshot.average_extras()
 
 

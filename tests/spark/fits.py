@@ -1,6 +1,5 @@
 """Shared by the tests of whole fits on Spark."""
 
-import gc
 import os
 import signal
 import subprocess
@@ -56,10 +55,3 @@ def kill_own_executor():
     assert "CoarseGrainedExecutorBackend" in ask("args", executor)
     os.kill(executor, signal.SIGKILL)
     os.kill(os.getpid(), signal.SIGKILL)  # As when the host goes.
-
-
-def cut_connection(holder):
-    """From a task, closes the channel of each of its objects of the class `holder`."""
-    for each in gc.get_objects():
-        if type(each) is holder:
-            each._channel.close()

@@ -1,7 +1,5 @@
 """Fits on clusters as people configure and share them."""
 
-import logging
-import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,33 +10,15 @@ from pyspark import TaskContext
 from threadpoolctl import threadpool_info
 
 import distnn.spark.trainer
-from distnn.callbacks import Callback
 from distnn.exchange import connect
 from distnn.exchange.memory import CAN_SHARE
 from distnn.spark import cluster as facts
+from tests.cluster.test_coordinator import UntilOnTasks, launches
 from tests.spark.fits import assert_idle, kill_own_executor, on_spark, wait_for_slots, wait_until
 from tests.train.helpers import Epochs, Fault, assert_same_run, network, rows, trained
 
 pytestmark = pytest.mark.slow
 TRAINING, HELD_OUT = rows(), rows(21, seed=1)
-
-
-def launches(caplog):
-    """The task count of each launch that trained."""
-    return [int(count) for count in re.findall(r"Training on (\d+) task", caplog.text)]
-
-
-class UntilOnTasks(Callback):
-    """Keeps the fit going, slowly, until it has done an epoch on so many tasks."""
-
-    def __init__(self, caplog, tasks):
-        self.caplog, self.tasks = caplog, tasks
-        caplog.set_level(logging.INFO, "distnn")
-
-    def on_epoch_end(self, record):
-        if launches(self.caplog)[-1] == self.tasks:
-            self.stop_training()
-        time.sleep(0.3)
 
 
 def test_it_shrinks_around_another_job_and_takes_the_slot_when_that_ends(spark, tmp_path, caplog):
@@ -74,17 +54,17 @@ def test_two_fits_that_each_want_every_slot_both_finish(spark):
 
 
 def test_waiting_behind_another_fit_for_longer_than_the_timeout_is_no_loss(spark, monkeypatch):
-    train, sharded, holding = distnn.spark.trainer.train_to_the_end, threading.Event(), threading.Event()
+    train, sharded, holding = distnn.spark.trainer.coordinate, threading.Event(), threading.Event()
     first = on_spark(callbacks=[Epochs({1: lambda: holding.set() or time.sleep(14)})], timeout=10)
     second = on_spark(timeout=10, max_restarts=0)
 
-    def train_in_turn(setup, run, *rest):
+    def train_in_turn(run, *rest):
         if run.model is second.model:
             sharded.set()
             assert holding.wait(120)
-        return train(setup, run, *rest)
+        return train(run, *rest)
 
-    monkeypatch.setattr(distnn.spark.trainer, "train_to_the_end", train_in_turn)
+    monkeypatch.setattr(distnn.spark.trainer, "coordinate", train_in_turn)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(second.fit, TRAINING, 2)
         assert sharded.wait(120)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from pyspark.ml.linalg import Vectors
 
-import distnn.spark.launch_jobs
+import distnn.spark.rdd.backend
 from distnn import data, nn, optim
 from distnn.callbacks import EarlyStopping
 from distnn.exchange import Address, Listener
@@ -106,14 +106,14 @@ def test_copies_of_a_few_weighted_rows_all_count(spark):
 
 
 def test_batch_statistics_come_from_the_cached_replicas(spark, monkeypatch):
-    fetch, levels = distnn.spark.launch_jobs.set_extra_parameters_from_model_rdd, []
+    fetch, levels = distnn.spark.rdd.backend.set_extra_parameters_from_model_rdd, []
 
     def fetch_and_mark(models, model, max_size):
         levels.append(models.prev.is_cached)
         fetch(models, model, max_size)
         model.extra_parameters()[0] += 100
 
-    monkeypatch.setattr(distnn.spark.launch_jobs, "set_extra_parameters_from_model_rdd", fetch_and_mark)
+    monkeypatch.setattr(distnn.spark.rdd.backend, "set_extra_parameters_from_model_rdd", fetch_and_mark)
     trainer = on_spark()
     trainer.fit(TRAINING, 1)
     assert levels == [True]

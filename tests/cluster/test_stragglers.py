@@ -3,22 +3,22 @@ import time
 
 import pytest
 
+from distnn.cluster.stragglers import Stragglers
 from distnn.nn.random import generator
-from distnn.spark.stragglers import Stragglers
 from distnn.train.loop import Report
 from distnn.train.snapshot import Position
-from tests.spark.fits import on_spark
+from tests.cluster.test_coordinator import on_processes
 from tests.train.helpers import Fault, network, rows
 
 
 def observe(intervals, hosted=(1, 1, 1)):
-    stragglers = Stragglers(threads=1)
+    stragglers = Stragglers()
     for working_s in intervals:
         reports = [
             Report(Position(), {"data_s": 0, "compute_s": seconds}, "", dict.fromkeys(range(count), ()))
             for seconds, count in zip(working_s, hosted)
         ]
-        stragglers.observe(dict(enumerate(reports)), {task: f"task {task} on host{task}" for task in range(3)})
+        stragglers.observe({f"task {task} on host{task}": report for task, report in enumerate(reports)}, threads=1)
 
 
 def test_only_a_task_that_stays_slow_for_its_share_is_named_and_only_once(caplog):
@@ -31,17 +31,17 @@ def test_only_a_task_that_stays_slow_for_its_share_is_named_and_only_once(caplog
 
 
 @pytest.mark.slow
-def test_the_log_names_the_slow_task_and_its_host(spark, caplog):
-    on_spark(model=network(Fault(lambda: time.sleep(0.1), replica=1))).fit(rows(), 8)
+def test_the_log_names_the_slow_task_and_its_host(caplog):
+    on_processes(model=network(Fault(lambda: time.sleep(0.1), replica=1))).fit(rows(), 8)
     assert f" on {socket.gethostname()}, which persistently" in caplog.text
 
 
 @pytest.mark.slow
-def test_drop_percentage_goes_on_without_a_replica_that_stalls_now_and_then(spark):
+def test_drop_percentage_goes_on_without_a_replica_that_stalls_now_and_then():
     def stall():
         time.sleep(0.05 if generator().random() < 0.03 else 0)
 
-    trainer = on_spark(model=network(Fault(stall, replica=1)), drop_percentage=0.1, batch_size=8)
+    trainer = on_processes(model=network(Fault(stall, replica=1)), drop_percentage=0.1, batch_size=8)
     history = trainer.fit(rows(1200), 4, rows(200, seed=1))
     samples = [record["samples"] for record in history.epochs]
     assert samples[:2] == [1200, 1200] and all(600 <= count < 1200 for count in samples[2:])

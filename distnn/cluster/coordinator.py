@@ -1,0 +1,73 @@
+"""The driver's state machine: launch, join, train, snapshot, end an epoch, relaunch, finish."""
+
+import logging
+import time
+from contextlib import closing
+
+from distnn.cluster.backend import Backend, EpochEnded, Finished, Joined, Progressed, Resize, SnapshotTaken, TaskFailure
+from distnn.cluster.stragglers import Stragglers
+from distnn.kernels.memory import Array
+from distnn.train.run import Run
+
+logger = logging.getLogger("distnn")
+
+_MAX_PAUSE_S = 10.0
+_MAX_TIMEOUT_FACTOR = 4
+
+
+def coordinate(run: Run, backend: Backend, timeout_s: float, max_restarts: int) -> list[Array]:
+    """Trains to the end, relaunching from the latest snapshot when needed. Returns the final extra parameters."""
+    failures: list[str] = []  # Consecutive ones, without progress between them.
+    while True:
+        start = run.snapshot.position
+        # If the timeout is too short for new workers, killing them again and again would never help.
+        patience = min(max(len(failures), 1), _MAX_TIMEOUT_FACTOR)
+        try:
+            return _follow_launch(run, backend, timeout_s * patience)
+        except (Resize, TaskFailure) as error:
+            cause, failed = str(error), isinstance(error, TaskFailure)
+
+        position = run.snapshot.position
+        if (position.step, position.epoch) != (start.step, start.epoch):
+            failures.clear()
+        if failed:
+            failures.append(cause)
+        if len(failures) > max_restarts:
+            raise _giving_up(failures, position.step, max_restarts)
+        run.history.restart_causes.append(cause)
+        logger.log(logging.WARNING if failed else logging.INFO, "%s Relaunching from step %d.", cause, position.step)
+        if failed and len(failures) > 2:  # A pause lets a passing fault pass.
+            time.sleep(min(0.25 * 2 ** (len(failures) - 3), _MAX_PAUSE_S))
+
+
+def _follow_launch(run: Run, backend: Backend, timeout_s: float) -> list[Array]:
+    until = run.snapshot.position.step if run.finished else run.plan.total_steps
+    stragglers = Stragglers()
+    with closing(backend.run(run.blueprint, run.plan, run.snapshot, until, timeout_s)) as events:
+        for event in events:
+            match event:
+                case Joined(resources):
+                    run.resources = resources
+                    logger.info("Training on %d task(s), from step %d.", resources.tasks, run.snapshot.position.step)
+                case Progressed(position):
+                    run.bar.show(position)
+                case SnapshotTaken(reports, resume):
+                    resume(run.save(list(reports.values())))
+                    stragglers.observe(reports, run.resources.threads)
+                    run.checkpoint_if_due()
+                case EpochEnded(scores, resume):
+                    record = run.end_epoch(scores)
+                    resume(None if run.finished else record)
+                    run.checkpoint_if_due()
+                case Finished(extras):
+                    return extras
+    raise TaskFailure("The tasks left before the fit had finished.")
+
+
+def _giving_up(failures: list[str], step: int, max_restarts: int) -> RuntimeError:
+    return RuntimeError(
+        f"The fit gave up at step {step}, after {len(failures)} failure(s) without progress "
+        f"(max_restarts={max_restarts}). The model holds that step's weights, and `fit` goes on from there. A task "
+        "that vanishes every time may be out of memory: see the executor's log. The causes:\n"
+        + "\n".join(f"  {number}. {cause}" for number, cause in enumerate(failures, 1))
+    )

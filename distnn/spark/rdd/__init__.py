@@ -1,0 +1,1 @@
+"""The backend for a classic Spark session, in which rows and replicas are RDDs."""
