@@ -33,6 +33,7 @@ def file_format(out: str) -> str | None:
 def write(frame: DataFrame, names: list[str], format: str, target: str, one_file: bool) -> None:
     """Writes the rows to `target`, under the column names `names`."""
     frame = frame.toDF(*(f"_{index}" for index in range(len(names))))
+    frame = frame.withColumns({name: F.lit(None).cast("string") for name, kind in frame.dtypes if kind == "void"})
     options: dict[str, str | bool] = {"timestampFormat": f"{_TIME}XXX", "timestampNTZFormat": _TIME}
     options |= {"ignoreNullFields": False, "ignoreLeadingWhiteSpace": False, "ignoreTrailingWhiteSpace": False}
     if format in ("csv", "tsv"):
@@ -58,7 +59,7 @@ def _as_cell(field: T.StructField) -> Column:
         return F.hex(column)
     if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
         return F.to_json(column)
-    if isinstance(field.dataType, T.UserDefinedType | T.NullType):
+    if isinstance(field.dataType, T.UserDefinedType):
         return column.cast("string")
     if isinstance(field.dataType, T.StringType):
         return F.when(column.rlike(f"(?U){_FORMULA}"), F.concat(F.lit("'"), column)).otherwise(column)

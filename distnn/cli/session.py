@@ -31,4 +31,7 @@ def start_spark() -> SparkSession:
     spark = shared.newSession()
     for key, value in _SQL_SETTINGS.items():
         spark.conf.set(key, conf.get(key, value))
+    activate = spark._jsparkSession.setActiveSession  # Spark 3 infers a schema with the active session's settings.
+    activate(spark._jsparkSession)
+    ctx.call_on_close(lambda: activate(shared._jsparkSession))
     return spark

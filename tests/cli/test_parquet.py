@@ -38,6 +38,8 @@ def test_the_types_of_pandas_and_pyarrow_are_read(distnn):
         "month": (pa.array(pd.period_range("1970-03", periods=1, freq="M")), "bigint, such as '2'"),
         "none": (pa.nulls(1), "1 missing"),
     }
+    if pa.cpp_version_info.major < 16:  # It cannot write and cast float16.
+        del cases["half"]
     write("a.parquet", **{name: values for name, (values, _) in cases.items()})
     found = described(distnn, "a.parquet")
     assert list(found) == list(cases) and all(text in found[name] for name, (_, text) in cases.items()), found
