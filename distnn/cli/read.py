@@ -148,13 +148,10 @@ def _committed(path: str, found: list[str]) -> list[str]:
         written = {PurePosixPath(json.loads(line)["path"]).name for log in batches for line in log.splitlines()[1:]}
         return [name for name in found if PurePosixPath(name).name in written]
     removed = {name for log in logs(r"(.*/)?_committed_\d+") for name in json.loads(log)["removed"]}
-    started, ended = (
-        set(re.findall(rf"(?m)\b_{state}_(\d+)$", "\n".join(found))) for state in ("started", "committed")
-    )
-    unfinished = [f"-tid-{job}-" for job in started - ended]
-    return [
-        name for name in found if PurePosixPath(name).name not in removed and not any(job in name for job in unfinished)
-    ]
+    running = {name.rpartition("_")[2] for name in found if re.search(r"\b_started_\d+$", name)}
+    running -= {name.rpartition("_")[2] for name in found if re.search(r"\b_committed_\d+$", name)}
+    finished = (name for name in found if not any(f"-tid-{job}-" in name for job in running))
+    return [name for name in finished if PurePosixPath(name).name not in removed]
 
 
 def _folder_values(name: str) -> dict[str, str | None]:

@@ -1,7 +1,6 @@
 """Reads CSV files through Spark, with every cell as text, and refuses those of which it would lose or shift cells."""
 
 import codecs
-import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -68,9 +67,8 @@ def _common_layout(files: list[str], place: str, dialect: Dialect, expected: Seq
         filled.append(file)
         if _outline(layout) != _outline(common):
             raise ValueError(
-                f"The files of {place} must be laid out alike, but {PurePosixPath(filled[0]).name!r} and "
-                f"{PurePosixPath(file).name!r} are not. Their columns are {names.listed(common.names)} and "
-                f"{names.listed(layout.names)}."
+                f"The files of {place} must be laid out alike, but {filled[0]!r} and {file!r} are not. Their columns "
+                f"are {names.listed(common.names)} and {names.listed(layout.names)}."
             )
         dialect = replace(dialect, separator=common.separator, header=common.has_header)
         expected = [name for name in common.names if name]
@@ -95,21 +93,20 @@ def _repeats(columns: list[str], rows: list[Row]) -> Column:
 
 def _check(frame: DataFrame, columns: list[str], files: list[str], layout: Layout, encoding: str) -> list[Row]:
     """Has Spark find the files with unusual rows, and checks only those on the driver. Returns their rows of totals."""
-    text = F.concat_ws(" ", *columns)
-    is_ragged = F.col(_RAGGED).rlike(rf'[^\s"\x00\u00a0\ufeff\x{{{ord(layout.separator):x}}}]')
+    text, separator = F.concat_ws(" ", *columns), layout.separator
+    is_ragged = F.col(_RAGGED).rlike(rf'[^\s"\x00\u00a0\ufeff\x{{{ord(separator):x}}}]')
     is_odd = F.coalesce(is_ragged, F.lit(False)) | text.rlike(r"[\r\n]")
     unusual = frame.where(is_odd | text.contains("\ufffd") | F.col(columns[0]).rlike(f"^{TOTAL}$"))
     unusual = unusual.select(F.input_file_name().alias("file"), F.when(is_odd, text).alias("odd"))
-    check = functools.partial(
-        check_rows, encoding=encoding, separator=layout.separator, width=len(columns), above=layout.above
-    )
     try:
         [(uris, odd, example)] = unusual.agg(F.collect_set("file"), F.count("odd"), F.min("odd")).collect()
     except Exception:  # Spark gives up on a cell that is too long, as after an open quote in a large file.
-        list(map(check, files))
+        for file in files:
+            check_rows(file, encoding, separator, len(columns), layout.above)
         raise
     suspects = {PurePosixPath(unquote(uri)).name for uri in uris}
-    results = [check(file) for file in files if PurePosixPath(storage.resolve(file)[1]).name in suspects]
-    if odd > sum(long_rows for long_rows, _ in results):
+    files = [file for file in files if PurePosixPath(storage.resolve(file)[1]).name in suspects]
+    results = [check_rows(file, encoding, separator, len(columns), layout.above) for file in files]
+    if odd > sum(long_rows for long_rows, _ in results):  # The two parsers disagree.
         raise ValueError(f"The quotes or line ends in {names.shown(example)} leave it unclear where its cells end.")
     return [total for _, total in results if total]

@@ -47,9 +47,7 @@ def read_rows(text: Iterable[str], separator: str) -> Iterator[tuple[int, Row]]:
     try:
         for row in reader:
             lines = list(itertools.islice(behind, reader.line_num + 1 - number))  # type: ignore[attr-defined]
-            if _spans_lines(
-                row
-            ):  # A stray quote within one line loses no row, so only here must quotes follow the rules.
+            if _spans_lines(row):  # Elsewhere a stray quote loses no row, and is accepted.
                 list(split((re.sub(r'" +', '"', line) for line in lines), separator, strict=True))
             if "".join(row).strip():
                 yield number, row
@@ -69,7 +67,7 @@ def check_rows(file: str, encoding: str, separator: str, width: int, above: list
         for number, row in read_rows(itertools.chain([first], text), separator):
             if len(row) != width and [cell.strip() for cell in row] not in above:
                 raise csv.Error(
-                    f"has {width} columns, but line {number:,} has {len(row)} fields: {shown(separator.join(row))}. "
+                    f"has {width} columns, but line {number:,} has {len(row)}: {shown(separator.join(row))}. "
                     f"Correct it, or quote the text that holds a {separator!r}."
                 )
             if _spans_lines(row):

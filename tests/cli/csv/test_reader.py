@@ -64,9 +64,9 @@ def test_the_clean_files_cells(read, content, options):
         ("a,a\n1,2\n", "several columns named 'a'"),
         ("a,b\n0,1,2\n1,3,4\n", "2 column names.*rows of 3 fields"),
         ("x" * 2**21, "no whole row"),
-        (CLEAN + "31,Paris, Texas,low\n", "3 columns, but line 5 has 4 fields: '31,Paris,Texas,low'"),
-        (CLEAN + "31,Par", "line 5 has 2 fields: '31,Par'"),
-        (CLEAN + ",,,lost\n", "line 5 has 4 fields"),
+        (CLEAN + "31,Paris, Texas,low\n", "3 columns, but line 5 has 4: '31,Paris,Texas,low'"),
+        (CLEAN + "31,Par", "line 5 has 2: '31,Par'"),
+        (CLEAN + ",,,lost\n", "line 5 has 4:"),
         (CLEAN + '31,"Bern,low\n' + BODY, "a quote in line 5 "),
         (CLEAN + BODY * 40 + '1,Bern,"low\n' + "1,Bern,low\n" * 100_000, "a quote in line 125 "),
         (CLEAN.encode() + b"1,Bern,low\n" * 100_000 + b"1,Z\xfcrich,low\n", "is not utf-8 text"),
@@ -107,7 +107,7 @@ def test_a_folders_parts_are_one_table(read):
     read(CLEAN, "parts/a.csv")
     read("age,city,income\n", "parts/b.csv")
     assert read(CLEAN.upper(), "parts/c.csv").frame.count() == 6
-    with pytest.raises(ValueError, match=r"'a\.csv' and 'd\.csv' are not"):
+    with pytest.raises(ValueError, match=r"a\.csv' and '.*d\.csv' are not"):
         read("city,age,income\nBern,3,low\n", "parts/d.csv")
 
 
