@@ -1,15 +1,17 @@
 """Whole fits on Fashion-MNIST from a cached DataFrame on local[2], beside TorchDistributor and one PyTorch process.
 
-Wall time runs from the call to the trained model, with ingest and start-up. The rate leaves out the first epoch. Before
-the clock starts, each side has used the session once on a few rows. The lone PyTorch process has its arrays at hand.
+Each fit is the first in a new Spark application. Wall time runs from the call to the trained model, so it includes
+ingest and the workers' start-up. The rate leaves out the first epoch. An earlier application has compiled distnn's
+kernels. The lone PyTorch process has its arrays at hand.
 """
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 
 from benchmarks import spark_support as support
 from distnn.interop import TorchModule
+
+RECIPE = support.BATCH_SIZE, support.LR, support.MOMENTUM
 
 
 def add_arguments(parser):
@@ -20,52 +22,61 @@ def add_arguments(parser):
 
 
 def run(args):
-    training, test = support.load_fashion(args)
-    with support.session() as spark, support.cached_frame(spark, [training]) as df:
-        for name in args.models:
-            x, x_test = (images.reshape(-1, *support.SHAPES[name]) for images in (training[0], test[0]))
-            results = dict(_distnn(df, name, args.epochs, x_test))
-            if not args.no_peers:
-                results.update(_pytorch(df, (x, training[1]), name, args.epochs, x_test))
-            for trainer, (wall_s, epoch_seconds, outputs) in results.items():
-                row = {"model": name, "trainer": trainer, "wall_s": wall_s}
-                row["samples_per_s"] = support.steady_rate(len(x), epoch_seconds)
-                row["accuracy"] = support.accuracy(outputs, test[1])
-                if peer := results.get("TorchDistributor"):
-                    row["wall_vs_distributor"] = peer[0] / wall_s
-                    row["rate_vs_distributor"] = row["samples_per_s"] / support.steady_rate(len(x), peer[1])
-                yield row
+    trainers = {"distnn": (_distnn, {}), "distnn, peer": (_distnn, {"exchange": "peer"})}
+    if not args.no_peers:
+        trainers["TorchModule"] = _distnn, {"wrap_torch": True}
+        trainers["TorchDistributor"] = _distributor, {}
+        trainers["PyTorch, 2 threads"] = _pytorch, {}
+    (x, y), (x_test, y_test) = support.load_fashion(args)
+    for name in args.models:
+        x, x_test = (images.reshape(-1, *support.SHAPES[name]) for images in (x, x_test))
+        _in_new_process(_distnn, (x[:1000], y[:1000]), name, 1, x_test)
+        results = {
+            trainer: _in_new_process(fit, (x, y), name, args.epochs, x_test, **options)
+            for trainer, (fit, options) in trainers.items()
+        }
+        for trainer, (wall_s, epoch_seconds, outputs) in results.items():
+            row = {"model": name, "trainer": trainer, "wall_s": wall_s}
+            row["samples_per_s"] = support.steady_rate(len(x), epoch_seconds)
+            row["accuracy"] = support.accuracy(outputs, y_test)
+            if peer := results.get("TorchDistributor"):
+                row["wall_vs_distributor"] = peer[0] / wall_s
+                row["rate_vs_distributor"] = row["samples_per_s"] / support.steady_rate(len(x), peer[1])
+            yield row
 
 
-def _distnn(df, name, epochs, x_test):
-    for exchange in "driver", "peer":
-        make_trainer = partial(support.make_trainer, name, exchange=exchange)
-        yield f"distnn, {exchange}", _fit(make_trainer, df, name, epochs, x_test)
+def _in_new_process(function, *args, **options):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args, **options).result()
 
 
-def _fit(make_trainer, df, name, epochs, x_test):
-    shape = support.SHAPES[name]
-    make_trainer().fit(df.sample(0.02, seed=0), epochs=1, input_shape=shape)
-    trainer = make_trainer()
-    history, wall_s = support.timed(trainer.fit, df, epochs=epochs, input_shape=shape)
+def _distnn(arrays, name, epochs, x_test, wrap_torch=False, **options):
+    trainer = support.make_trainer(name, _torch_module(name) if wrap_torch else None, **options)
+    with support.session() as spark, support.cached_frame(spark, [arrays]) as df:
+        history, wall_s = support.timed(trainer.fit, df, epochs=epochs, input_shape=support.SHAPES[name])
     return wall_s, [record["seconds"] for record in history.epochs], trainer.model.predict(x_test)
 
 
-def _pytorch(df, arrays, name, epochs, x_test):
+def _torch_module(name):
     import torch
 
+    from benchmarks.torch_models import TORCH_MODELS
+
+    torch.manual_seed(0)
+    return TorchModule(TORCH_MODELS[name]().to(memory_format=torch.channels_last), device="cpu")
+
+
+def _distributor(arrays, name, epochs, x_test):
     from benchmarks import torch_fit
 
-    def wrapped():
-        torch.manual_seed(0)
-        module = torch_fit.TORCH_MODELS[name]().to(memory_format=torch.channels_last)
-        return support.make_trainer(name, TorchModule(module, device="cpu"), exchange="peer")
+    with support.session() as spark, support.cached_frame(spark, [arrays]) as df:
+        fit = torch_fit.with_distributor
+        (state, seconds), wall_s = support.timed(fit, df, name, support.SHAPES[name], (epochs, *RECIPE))
+    return wall_s, seconds, torch_fit.outputs(name, state, x_test)
 
-    yield "TorchModule, peer", _fit(wrapped, df, name, epochs, x_test)
-    recipe = epochs, support.BATCH_SIZE, support.LR, support.MOMENTUM
-    df.sample(0.02, seed=0).toArrow()
-    (state, seconds), wall_s = support.timed(torch_fit.with_distributor, df, name, support.SHAPES[name], recipe)
-    yield "TorchDistributor", (wall_s, seconds, torch_fit.outputs(name, state, x_test))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        state, seconds = process.submit(torch_fit.train, *arrays, name, recipe, 2).result()
-    yield "PyTorch, 2 threads", (sum(seconds), seconds, torch_fit.outputs(name, state, x_test))
+
+def _pytorch(arrays, name, epochs, x_test):
+    from benchmarks import torch_fit
+
+    state, seconds = torch_fit.train(*arrays, name, (epochs, *RECIPE), 2)
+    return sum(seconds), seconds, torch_fit.outputs(name, state, x_test)

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks import spark_support as support
 from distnn import data
-from distnn.data.loading import load_shards
-from distnn.spark.ingest import ingest
+from distnn.data.shards import load_shards
+from distnn.spark.rdd.ingest import ingest
 
 
 def add_arguments(parser):

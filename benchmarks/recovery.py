@@ -18,7 +18,7 @@ from chaos.workload import await_executors, start_cluster
 from distnn import models, nn, optim
 from distnn.callbacks import Callback
 from distnn.spark import SparkTrainer
-from distnn.train.timing import SnapshotTimer
+from distnn.train.loop import SnapshotTimer
 
 EXECUTORS = 3
 BATCH_SIZE = 128

@@ -11,7 +11,7 @@ from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import spark_support as support
 from benchmarks.workloads import keep_freed_memory
-from distnn.spark.scoring import predict
+from distnn.spark.predict import predict
 
 ROWS = {"mlp": 60_000, "lenet5": 60_000, "resnet20": 4_000}
 

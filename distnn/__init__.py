@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from distnn.lazy import lazy_names
+import lazy_loader
+
 from distnn.version import __version__
 
 if TYPE_CHECKING:
     from distnn import autodiff, callbacks, data, interop, metrics, models, nn, optim
-    from distnn.interop.model_file import load, save
+    from distnn.formats.model_file import load, save
     from distnn.nn.random import manual_seed
     from distnn.train.history import History
     from distnn.train.trainer import Trainer
@@ -29,19 +30,14 @@ __all__ = [
     "save",
 ]
 
-__getattr__ = lazy_names(
+# Every Python worker imports this package and needs only a part of it, so names load on first use.
+__getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
-    History="distnn.train.history",
-    Trainer="distnn.train.trainer",
-    load="distnn.interop.model_file",
-    manual_seed="distnn.nn.random",
-    save="distnn.interop.model_file",
-    **{
-        part: f"distnn.{part}"
-        for part in ("autodiff", "callbacks", "data", "interop", "metrics", "models", "nn", "optim")
+    ["autodiff", "callbacks", "data", "interop", "metrics", "models", "nn", "optim"],
+    {
+        "formats.model_file": ["load", "save"],
+        "nn.random": ["manual_seed"],
+        "train.history": ["History"],
+        "train.trainer": ["Trainer"],
     },
 )
-
-
-def __dir__() -> list[str]:
-    return __all__

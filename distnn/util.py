@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from distnn.interop.pickles import deserialize
+import lazy_loader
+
+from distnn.formats.pickles import deserialize
 from distnn.kernels.selection import kth_largest, swap
-from distnn.lazy import lazy_names
 from distnn.nn.flat import (
     clear_tensor,
     clone_parameters,
@@ -16,7 +17,7 @@ from distnn.nn.flat import (
 )
 
 if TYPE_CHECKING:
-    from distnn.spark.extra_parameters import set_extra_parameters_from_model_rdd
+    from distnn.spark.rdd.replicas import set_extra_parameters_from_model_rdd
 
 __all__ = [
     "clear_tensor",
@@ -33,4 +34,4 @@ __all__ = [
 ]
 
 # It imports pyspark, which the others do without.
-__getattr__ = lazy_names(__name__, set_extra_parameters_from_model_rdd="distnn.spark.extra_parameters")
+__getattr__, *_ = lazy_loader.attach("distnn", [], {"spark.rdd.replicas": ["set_extra_parameters_from_model_rdd"]})

@@ -13,7 +13,7 @@ import pytest
 
 import distnn
 from distnn import data
-from tests.data.image_files import encode, random_bytes, write_cifar
+from tests.data.images.files import encode, random_bytes, write_cifar
 
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "examples" / "fashion-mnist"

@@ -11,7 +11,7 @@ from distnn.autodiff import constant
 def clock(monkeypatch, caplog):
     """Makes the next call seem to take the given seconds."""
     caplog.set_level(logging.INFO, "distnn")
-    return lambda seconds: monkeypatch.setattr("distnn.interop.timing.perf_counter", iter([8, 8 + seconds]).__next__)
+    return lambda seconds: monkeypatch.setattr("distnn.inference.perf_counter", iter([8, 8 + seconds]).__next__)
 
 
 def test_timings_return_the_result_and_log_one_line(clock, caplog):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.data.image_files import encode, random_bytes
+from tests.data.images.files import encode, random_bytes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples" / "README.md"]

@@ -10,7 +10,7 @@ from pyarrow import fs
 
 import distnn
 from distnn import data, interop, nn, storage
-from tests.data.image_files import write_cifar
+from tests.data.images.files import write_cifar
 from tests.train.helpers import rows, trained
 
 

@@ -13,7 +13,7 @@ import distnn
 from distnn import data, models
 from distnn.cli.choices import Choices
 from distnn.cli.read import Source
-from distnn.data.pixels import FULL_SCALE, scale_bytes
+from distnn.data.values import FULL_SCALE, scale_bytes
 from distnn.spark.images import read_image_folder
 from distnn.spark.shipping import ship_distnn
 

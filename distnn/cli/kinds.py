@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from distnn.cli.names import shown
 from distnn.cli.options import Dialect
-from distnn.data.table.forms import DATE_ORDERS, DATES, DECIMAL_MARKS, NUMBERS, Forms, Reading, Styles, count
+from distnn.tabular.text_forms import DATE_ORDERS, DATES, DECIMAL_MARKS, NUMBERS, Forms, Reading, Styles, count
 
 _FAMILIES = {"number": NUMBERS, "date": DATES, "boolean": ("boolean",)}
 _WORDS = {"text", "worded"}

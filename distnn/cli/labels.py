@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.cli.names import listed, quoted, shown
-from distnn.data.table import forms
+from distnn.tabular import text_forms
 
 MAX_CLASSES = 10_000
 
@@ -63,7 +63,7 @@ def find_classes(frame: DataFrame, label: str, task: str | None, as_written: boo
         )
     if len(values) > MAX_CLASSES:
         raise ValueError(f"The label {label!r} has over {MAX_CLASSES:,} values, too many for classes. Is it an id?")
-    if not as_written and (word := next((value for value in values if value in forms.MISSING_WORDS), None)):
+    if not as_written and (word := next((value for value in values if value in text_forms.MISSING_WORDS), None)):
         raise ValueError(
             f"The label {label!r} is {word!r} in {counts[word]:,} rows. If that is a class, pass --categorical "
             f"{label!r}. If it means that they have no label, pass --na {word}."
@@ -89,12 +89,12 @@ def class_index(frame: DataFrame, label: str, classes: Sequence[Any], place: str
     exact = {value: index for index, value in enumerate(classes)}
     alike: dict[str, list[int]] = {}
     for index, value in enumerate(classes):
-        alike.setdefault(forms.fold(str(value)), []).append(index)
+        alike.setdefault(text_forms.fold(str(value)), []).append(index)
     pairs, respelled = [], []
     for value in _counts(frame, label):
-        found = [exact[value]] if value in exact else alike.get(forms.fold(str(value)), [])
+        found = [exact[value]] if value in exact else alike.get(text_forms.fold(str(value)), [])
         if len(found) != 1:
-            fix = f" If it means no label, pass --na {value}." if value in forms.MISSING_WORDS else ""
+            fix = f" If it means no label, pass --na {value}." if value in text_forms.MISSING_WORDS else ""
             raise ValueError(
                 f"{place} has the label {shown(value)}, but the model's classes are {listed(classes)}.{fix}"
             )

@@ -4,9 +4,9 @@ import json
 from typing import Any, NamedTuple
 
 from distnn import storage
-from distnn.data.table.encodings import Encoding
-from distnn.interop.stage import FittedStage
-from distnn.spark.stage_files import NOTE, STAGE
+from distnn.spark.ml.persistence import NOTE, STAGE
+from distnn.tabular.encodings import Encoding
+from distnn.tabular.model import FittedStage
 
 VERSION = 1
 MODEL = STAGE._replace(noun="a model that distnn train saved", marker=f"/{NOTE}")

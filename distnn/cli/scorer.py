@@ -21,10 +21,10 @@ from distnn.cli.read import Source, spark_pattern
 from distnn.cli.session import start_spark
 from distnn.cli.typed import Typed
 from distnn.data import DecodeImage
-from distnn.data.table.encodings import Category, Number, Time, Vector
 from distnn.interop import load_stage
 from distnn.spark import NeuralClassifierModel, NeuralRegressorModel
 from distnn.spark.shipping import ship_distnn
+from distnn.tabular.encodings import Category, Number, Time, Vector
 
 TRUTH, PREDICTION, PROBABILITIES = "_distnn_truth", "_distnn_prediction", "_distnn_probabilities"
 

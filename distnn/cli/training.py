@@ -21,8 +21,8 @@ from distnn.cli.publishing import publishing
 from distnn.cli.read import Source, Table, find_source, read_table
 from distnn.cli.session import start_spark
 from distnn.cli.typed import family_of, with_types
-from distnn.data.table.survey import time_unit
 from distnn.spark import NeuralClassifier, NeuralRegressor
+from distnn.tabular.statistics import time_unit
 
 logger = logging.getLogger("distnn")
 

@@ -12,9 +12,9 @@ from pyspark.sql import types as T
 
 from distnn.cli.kinds import choose_readings
 from distnn.cli.read import Table
-from distnn.data.table import forms
-from distnn.data.table.forms import MISSING, MISSING_WORDS, Reading, Tally
 from distnn.spark.shipping import ship_distnn
+from distnn.tabular import text_forms
+from distnn.tabular.text_forms import MISSING, MISSING_WORDS, Reading, Tally
 
 _SPARK_TYPES = {
     "text": T.StringType(),
@@ -43,7 +43,7 @@ class _Conversion(NamedTuple):
 
     def apply(self, batch: pa.RecordBatch) -> pa.Array:
         try:
-            return forms.convert(forms.clean(batch.column(self.column), self.missing), self.reading)
+            return text_forms.convert(text_forms.clean(batch.column(self.column), self.missing), self.reading)
         except ValueError as error:
             raise ValueError(f"{self.subject} cannot be read: {error}. Correct it, or pass it to --na.") from None
 
@@ -139,7 +139,7 @@ def _tally(missing: Sequence[str], batches: Any) -> Iterator[pa.RecordBatch]:
         rows = [
             {"name": name, "form": form, "cells": tally.cells, "example": tally.example[:200]}
             for name, column in zip(batch.schema.names, batch.columns)
-            for form, tally in forms.tally(forms.clean(column, missing)).items()
+            for form, tally in text_forms.tally(text_forms.clean(column, missing)).items()
         ]
         if rows:
             yield pa.RecordBatch.from_pylist(rows)

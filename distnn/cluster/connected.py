@@ -33,13 +33,12 @@ from distnn.cluster.worker import Assignment, Unfinished, Work
 from distnn.data.summary import Summary
 from distnn.exchange import Credentials, Listener
 from distnn.kernels.memory import Array
-from distnn.train.advice import Resources
+from distnn.train.config import Plan
 from distnn.train.history import Record
-from distnn.train.loop import Report, sum_spec
-from distnn.train.recipe import Plan
+from distnn.train.loop import REFRESH_S, Report, sum_spec
+from distnn.train.progress import Resources
 from distnn.train.replica import Blueprint
-from distnn.train.snapshot import Snapshot
-from distnn.train.timing import REFRESH_S
+from distnn.train.state import Snapshot
 
 M = TypeVar("M")
 

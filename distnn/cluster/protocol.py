@@ -12,11 +12,11 @@ import numpy as np
 
 from distnn.exchange import Address, Channel, ChannelTimeout, Credentials, connect
 from distnn.kernels.memory import Array
-from distnn.train.crew import ReplicaError
 from distnn.train.evaluation import Scores
 from distnn.train.history import Record
 from distnn.train.loop import Report
-from distnn.train.snapshot import Position
+from distnn.train.replica import ReplicaError
+from distnn.train.state import Position
 
 # A task connects once for control, and once more to the driver's sum. A reserve holds a free slot for the fit.
 Role = Literal["task", "sum", "reserve"]

@@ -9,7 +9,7 @@ from time import monotonic
 
 from distnn.cluster.protocol import Admission, ConnectInfo, ConnectionLost, Heartbeat, Hello, ToTask, receive, send
 from distnn.exchange import Aggregator, Channel, ChannelError, Credentials, DropRule, Listener, SumSpec
-from distnn.train.snapshot import Position
+from distnn.train.state import Position
 
 
 class Server:

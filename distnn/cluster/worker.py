@@ -17,20 +17,17 @@ from typing import Any, TypeVar
 
 from distnn.cluster import protocol
 from distnn.cluster.protocol import ConnectInfo, ConnectionLost, Heartbeat, Raised, Ready, ToDriver, Validated
-from distnn.data.loading import IncompleteShard, Piece, ShardLoader
-from distnn.data.shards import Shard
+from distnn.data.shards import IncompleteShard, Piece, Shard, ShardLoader
 from distnn.data.summary import Summary
 from distnn.exchange import Channel, ChannelError, DriverSum, LocalSum, PeerSum, Sum, SumSpec
-from distnn.interop.torch_module import free_gpu_memory
 from distnn.kernels.memory import Array
-from distnn.train.crew import Crew
+from distnn.pytorch.module import free_gpu_memory
+from distnn.train.config import Plan, Recipe
 from distnn.train.evaluation import Scores, score_shards
 from distnn.train.history import Record
-from distnn.train.loop import Report, StepLoop
-from distnn.train.recipe import Plan, Recipe
-from distnn.train.replica import Blueprint, Cache
-from distnn.train.snapshot import Position, Snapshot
-from distnn.train.timing import REFRESH_S
+from distnn.train.loop import REFRESH_S, Report, StepLoop
+from distnn.train.replica import Blueprint, Cache, Crew
+from distnn.train.state import Position, Snapshot
 
 S = TypeVar("S", bound=Sum)
 

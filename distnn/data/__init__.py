@@ -2,10 +2,10 @@
 
 from distnn.data.batch import MiniBatch, RowError
 from distnn.data.byte_source import ByteDataSource, ByteLabelSource
-from distnn.data.cifar import Cifar10DataLoader, load_cifar10
-from distnn.data.decoding import DecodeImage
-from distnn.data.idx import load_mnist
-from distnn.data.image_processing import (
+from distnn.data.images.cifar import Cifar10DataLoader, load_cifar10
+from distnn.data.images.decode import DecodeImage
+from distnn.data.images.mnist import load_mnist
+from distnn.data.images.processing import (
     ByteRecord,
     LabeledImage,
     bgr_image_random_crop,

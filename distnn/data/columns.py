@@ -9,9 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from distnn.data.pixels import scale_bytes
-from distnn.data.ragged_rows import padded
-from distnn.data.values import WIDE, Values, offsets_of, row_of_each, suits_sparse, to_dense, to_sparse
+from distnn.data.values import (
+    WIDE,
+    Values,
+    offsets_of,
+    padded,
+    row_of_each,
+    scale_bytes,
+    suits_sparse,
+    to_dense,
+    to_sparse,
+)
 from distnn.kernels.sparse import SparseRows
 
 # Pixels are a byte source's records, scaled when a batch is made. Encoded values are bytes for a transform to decode.

@@ -13,8 +13,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from distnn.data.columns import Column, Stored
-from distnn.data.pixels import scale_bytes
-from distnn.data.values import SPARSITY, WIDE, Values, flat, size_in_bytes, take, to_dense, to_sparse
+from distnn.data.values import SPARSITY, WIDE, Values, flat, scale_bytes, size_in_bytes, take, to_dense, to_sparse
 from distnn.kernels.sparse import SparseRows
 
 _NARROW = 16  # A column of up to this many values is spelled out in the row's bytes; a wider one is hashed first.

@@ -14,7 +14,6 @@ from distnn.data.blocks import Block, join
 from distnn.data.columns import DataError
 from distnn.data.keys import rank_order
 from distnn.data.ragged import by_length, varies
-from distnn.data.ragged_rows import sizes_of
 from distnn.data.readers import (
     InputShape,
     as_values,
@@ -28,7 +27,7 @@ from distnn.data.readers import (
 from distnn.data.sample import TensorSample
 from distnn.data.shards import RowsInMemory, Shard
 from distnn.data.summary import Packed, Summary, finish, no_rows
-from distnn.data.values import take
+from distnn.data.values import sizes_of, take
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from distnn.data.columns import Column, DataError, Stored, canonical_numbers, extremes_of, ragged
-from distnn.data.ragged_rows import to_rows
-from distnn.data.values import offsets_of, to_dense
+from distnn.data.values import offsets_of, to_dense, to_rows
 
 ANY_LENGTH = -1
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from distnn.data.blocks import Block, BlockFile, coalesce, join
 from distnn.data.keys import key_range, key_sum, rank_order
-from distnn.data.loading import Piece
+from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary
 
 SORT_BYTES = 2**24  # Sorted at a time.

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from distnn.data.byte_source import RecordFile
 from distnn.data.columns import RAGGED_FIX, Column, DataError, Stored, ragged, row_shape, store
 from distnn.data.ragged import ANY_LENGTH, store_sequences, varies
-from distnn.data.records import RecordFile
 from distnn.data.sample import TensorSample, is_scipy_sparse, shape_of, stack
 from distnn.data.summary import Packed, mixed_counts, no_rows, pack
 from distnn.data.values import Values

@@ -1,15 +1,11 @@
 """Summing gradients between processes. It knows buffers and sockets, not models, and is internal to distnn."""
 
-from distnn.exchange.aggregator import Aggregator
-from distnn.exchange.channel import Channel
-from distnn.exchange.credentials import Credentials
-from distnn.exchange.driver import DriverSum
-from distnn.exchange.dropping import DropRule
-from distnn.exchange.errors import ChannelError, ChannelTimeout
-from distnn.exchange.handshake import Address, connect
-from distnn.exchange.listener import Listener
+from distnn.exchange.driver import Aggregator, DriverSum, DropRule
 from distnn.exchange.peer import PeerSum
 from distnn.exchange.sums import LocalSum, Sum, SumSpec, Total
+from distnn.exchange.transport.auth import Address, Credentials, connect
+from distnn.exchange.transport.channel import Channel, ChannelError, ChannelTimeout
+from distnn.exchange.transport.listener import Listener
 
 __all__ = [
     "Address",

@@ -1,26 +1,81 @@
-"""A task's end of the "driver" sum: it hands its subtrees to the Aggregator, and gets the total back.
+"""The driver's end of the "driver" sum. `driver.py` describes what is sent.
+
+A task's end of the "driver" sum: it hands its subtrees to the Aggregator, and gets the total back.
 
 A request is float64: the step, the task's working time, whether gradients follow, and each subtree's tally and row
 counts. The rows of sparse tables follow, then the gradients a chunk at a time, each subtree's in turn, which is the
 order in which they are added. A reply is the last task and its time, the dropped replicas, whether this task is behind,
 the tally and the row counts, then the total and the rows. Within a host, gradients and totals lie in shared memory.
+
+How long the driver waits for late tasks when it may go on without them.
 """
 
 from __future__ import annotations
 
+import math
+import selectors
 from collections.abc import Sequence
-from time import perf_counter
+from time import monotonic, perf_counter
 
 import numpy as np
 
-from distnn.exchange import rows
-from distnn.exchange.channel import Channel
-from distnn.exchange.memory import SharedRows, borrow
-from distnn.exchange.rows import Touched
+from distnn.exchange import tree
 from distnn.exchange.sums import Sum, SumSpec, Total
-from distnn.exchange.transfer import transfer
-from distnn.exchange.tree import CHUNK
+from distnn.exchange.transport.channel import Channel, ChannelError, silence, transfer
+from distnn.exchange.transport.shared_memory import SharedRows, borrow
+from distnn.exchange.tree import CHUNK, Adder, Stream, Touched, subtrees
 from distnn.kernels.bfloat16 import expand
+from distnn.kernels.selection import kth_largest
+
+
+class DropRule:
+    """Sets a time limit at which about `drop_percentage` of the replicas' gradients are left out.
+
+    Both percentages are fractions of 1. A step never leaves out more than `max_drop_percentage` of the replicas, and
+    the limit counts from the moment that the others are in. There is none for the first `warmup + window` steps; from
+    then on it is set anew after each `window`, from the delays in that window.
+    """
+
+    def __init__(
+        self, drop_percentage: float, max_drop_percentage: float = 0.5, window: int = 100, warmup: int = 200
+    ) -> None:
+        if not 0 <= drop_percentage <= max_drop_percentage < 1:
+            raise ValueError(
+                f"drop_percentage is {drop_percentage}, but it is a fraction from 0 to max_drop_percentage "
+                f"({max_drop_percentage}), which is below 1. For 4%, pass 0.04."
+            )
+        self.drop_percentage = drop_percentage
+        self.max_drop_percentage = max_drop_percentage
+        self.limit_s = math.inf
+        self._window = window
+        self._step = -warmup
+        self._delays_ns: list[int] = []
+        self._dropped = 0
+
+    def quorum(self, replicas: int) -> int:
+        """How many replicas a step must have."""
+        return replicas - _floor(self.max_drop_percentage * replicas)
+
+    def observe(self, delays_s: list[float], dropped: int) -> None:
+        """Record a step: how long after the quorum each of its replicas came, and how many were left out."""
+        self._step += 1
+        if self._step <= 0:
+            return
+        self._delays_ns += [round(1e9 * delay_s) for delay_s in delays_s]
+        self._dropped += dropped
+        if self._step % self._window == 0:
+            times = np.array(self._delays_ns, np.int64)
+            unspent = _floor(self.drop_percentage * (len(times) + self._dropped)) - self._dropped
+            if unspent > 0:
+                self.limit_s = kth_largest(times, 0, len(times) - 1, unspent) / 1e9
+            else:
+                self.limit_s = 1.01 * max(self.limit_s, 1e-4)  # From 0 it would never grow.
+            self._delays_ns, self._dropped = [], 0
+
+
+def _floor(count: float) -> int:
+    return math.floor(count + 1e-9)  # 0.29 * 100 is just under 29.
+
 
 REQUEST_FIELDS = 3
 REPLY_FIELDS = 4
@@ -76,13 +131,13 @@ class DriverSum(Sum):
         total = self._totals[self._step % len(self._totals)]
         self._request[:REQUEST_FIELDS] = self._step, busy_s, chunks is not None
         reply = [self._reply] if channel.local else [self._reply, total]
-        self._counts[:] = rows.counts(touched) or 0
-        request = [self._request, *rows.buffers(touched), *(chunks or ())]
+        self._counts[:] = tree.counts(touched) or 0
+        request = [self._request, *tree.buffers(touched), *(chunks or ())]
         transfer({channel: request}, {channel: reply}, channel.timeout_s)
         merged: Touched = ()
         if spec.widths:
-            [merged] = rows.allocate(self._total_counts, spec.widths)
-            channel.read(*rows.buffers([merged]))
+            [merged] = tree.allocate(self._total_counts, spec.widths)
+            channel.read(*tree.buffers([merged]))
         self._step += 1
         last, last_s, dropped, behind = self._reply[:REPLY_FIELDS].tolist()
         self.behind = bool(behind)
@@ -94,3 +149,194 @@ class DriverSum(Sum):
         if self._channel.local:
             return borrow(self._channel, kept, self.spec.size, self.spec.wire_dtype)
         return np.empty((1, self.spec.size), self.spec.wire_dtype)
+
+
+MAX_LAG_STEPS = 64
+MAX_LAG_BYTES = 256 << 20
+_RECHECK_S = 0.1  # A selector forgets a closed socket without a word.
+
+
+class _Task:
+    """What the driver knows of one task."""
+
+    def __init__(self, index: int, channel: Channel, spec: SumSpec) -> None:
+        self.index = index
+        self.channel = channel
+        self.hosted = channel.receive().message["hosted"]
+        self.firsts = [subtree.start for subtree in subtrees(self.hosted, spec.replicas)]
+        self.request = np.zeros(REQUEST_FIELDS + len(self.firsts) * spec.header_size)
+        self.tallies, self.counts = spec.split(self.request[REQUEST_FIELDS:], len(self.firsts))
+        self.touched: list[tree.Touched] = []
+        self.step = -1  # Of its latest request.
+        self.terms: Sequence[np.ndarray | Stream]
+        if channel.local:
+            self.terms = list(borrow(channel, len(self.firsts), spec.size, spec.wire_dtype))
+        else:
+            self.terms = [self._read_halves if spec.compression else self._read] * len(self.firsts)
+
+    def _read(self, spare: np.ndarray) -> np.ndarray:
+        self.channel.read(spare)
+        return spare
+
+    def _read_halves(self, spare: np.ndarray) -> np.ndarray:
+        return self._read(np.empty(len(spare), np.uint16))
+
+
+class _Answer:
+    """One step's sums, as they are sent."""
+
+    def __init__(self, spec: SumSpec, total: np.ndarray) -> None:
+        self.reply, self.total = np.zeros(REPLY_FIELDS + spec.header_size), total
+        (self.tally,), self.counts = spec.split(self.reply[REPLY_FIELDS:], 1)
+        self.rows: list[np.ndarray] = []
+
+    def buffers(self, channel: Channel) -> list[np.ndarray]:
+        return [self.reply, *self.rows] if channel.local else [self.reply, self.total, *self.rows]
+
+
+class _Round:
+    """The tree over some of the tasks."""
+
+    def __init__(self, tasks: Sequence[_Task]) -> None:
+        nodes = (node for task in tasks for node in zip(task.firsts, task.terms, task.tallies))
+        firsts, self._terms, self._tallies = zip(*sorted(nodes, key=lambda node: node[0]))
+        self._adder, self._tally_adder = Adder(firsts), Adder(firsts, np.float64)
+        self._tasks, self._firsts = tasks, firsts
+
+    def add(self, answer: _Answer) -> None:
+        self._adder.add(self._terms, answer.total)
+        self._tally_adder.add(self._tallies, answer.tally)
+        if len(answer.counts):
+            by_first = {first: term for task in self._tasks for first, term in zip(task.firsts, task.touched)}
+            merged = [tree.merge(self._firsts, [by_first[first] for first in self._firsts])]
+            answer.counts[:], answer.rows = tree.counts(merged), tree.buffers(merged)
+
+
+class Aggregator:
+    """Adds what the tasks' DriverSums send, on the thread that calls `run`. It takes over `channels`, one per task.
+
+    It holds the total and a chunk for each level of the tree, however many replicas there are. With `drop` it goes on
+    without late tasks, and keeps a bounded number of totals with which they catch up.
+    """
+
+    def __init__(self, spec: SumSpec, channels: Sequence[Channel], drop: DropRule | None = None) -> None:
+        self._spec = spec
+        self._channels = list(channels)
+        self._drop = drop
+        self._kept = min(max(MAX_LAG_BYTES // max(4 * spec.size, 1), 2), MAX_LAG_STEPS) if drop else 1
+        self._step = 0
+        self._closed = False
+        self._departures: list[str] = []  # Not the errors, whose tracebacks would keep the shared memory alive.
+        for index, channel in enumerate(channels):
+            channel.name = f"task {index} ({channel.name})"
+            channel.timeout_s = spec.timeout_s
+
+    def run(self) -> None:
+        """Serve until every task has left, or until `close`. It waits without limit while no task is in a step.
+
+        Raises ChannelError, naming the task, if one leaves or stays silent for `timeout_s` while another goes on.
+        """
+        try:
+            with selectors.DefaultSelector() as selector:
+                self._serve(selector)
+        except (OSError, ValueError):  # A selector raises either for a closed socket.
+            if not self._closed:
+                raise
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """End the sum for everyone. Any thread may call it."""
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def _serve(self, selector: selectors.BaseSelector) -> None:
+        spec = self._spec
+        tasks = [_Task(index, channel, spec) for index, channel in enumerate(self._channels)]
+        spec.check_cover(task.hosted for task in tasks)
+        with SharedRows(self._kept, spec.size, spec.wire_dtype, any(c.local for c in self._channels)) as totals:
+            for task in tasks:
+                task.channel.send({"kept": self._kept})
+                if task.channel.local:
+                    totals.lend(task.channel)
+                selector.register(task.channel.fd, selectors.EVENT_READ, task)
+        kept = [_Answer(spec, total) for total in totals.array]
+        everyone = _Round(tasks)
+        while arrived := self._gather(selector, tasks, kept):
+            answer = kept[self._step % self._kept]
+            late = [task for task in tasks if task.step < self._step]
+            (_Round(arrived) if late else everyone).add(answer)
+            last_s, last = max((task.request.item(1), task.index) for task in arrived)
+            if late and self._drop:
+                last_s, last = last_s + self._drop.limit_s, late[0].index
+            answer.reply[:REPLY_FIELDS] = last, last_s, sum(len(task.hosted) for task in late), False
+            self._answer(arrived, answer)
+            for task in arrived:
+                if not task.channel.local:
+                    selector.register(task.channel.fd, selectors.EVENT_READ, task)
+            self._step += 1
+
+    def _gather(self, selector: selectors.BaseSelector, tasks: list[_Task], kept: list[_Answer]) -> list[_Task]:
+        """The tasks that are in time for this step, or none when all have left."""
+        spec, drop = self._spec, self._drop
+        arrived: list[_Task] = []
+        delays_s: list[float] = []  # One for each replica.
+        quorum = drop.quorum(spec.replicas) if drop else spec.replicas
+        give_up_at = quorum_at = math.inf
+        # This step's total will replace one that these may still be reading.
+        laggards = {task for task in tasks if task.step <= self._step - self._kept}
+        while len(arrived) < len(tasks):
+            if self._closed or len(self._departures) == len(tasks):
+                return []
+            if arrived and self._departures:
+                raise ChannelError(self._departures[0])
+            go_on_at = quorum_at + drop.limit_s if drop and not laggards else math.inf
+            ready = selector.select(min(max(go_on_at - monotonic(), 0), _RECHECK_S))
+            now = monotonic()
+            for key, _ in ready:
+                laggards.discard(key.data)
+                if self._take_request(selector, key.data, kept):
+                    arrived.append(key.data)
+                    delays_s += [max(now - quorum_at, 0.0)] * len(key.data.hosted)
+                    give_up_at = now + spec.timeout_s
+                    quorum_at = min(quorum_at, now) if len(delays_s) >= quorum else math.inf
+            if not ready and now >= go_on_at:
+                break
+            if not ready and now >= give_up_at:
+                raise silence((task.channel for task in tasks if task.step < self._step), spec.timeout_s)
+        if drop:
+            drop.observe(delays_s, spec.replicas - len(delays_s))
+        return arrived
+
+    def _take_request(self, selector: selectors.BaseSelector, task: _Task, kept: list[_Answer]) -> bool:
+        """Whether it is for this step. One for an earlier step is answered at once."""
+        channel = task.channel
+        try:
+            channel.read(task.request)
+        except ChannelError as error:  # Between steps, this is also how a task finishes.
+            selector.unregister(channel.fd)
+            self._departures.append(str(error))
+            return False
+        task.step += 1
+        step, _, has_gradients = task.request[:REQUEST_FIELDS].tolist()
+        if step != task.step or step > self._step:
+            raise ChannelError(f"{channel.name} is at step {step:g}, but should be at step {task.step}.")
+        if self._spec.widths:
+            task.touched = tree.allocate(task.counts, self._spec.widths)
+            channel.read(*tree.buffers(task.touched))
+        if step == self._step:
+            if not channel.local:
+                selector.unregister(channel.fd)  # Its gradients stay unread until all have come.
+            return True
+        if has_gradients and not channel.local:
+            waste: np.ndarray = np.empty(CHUNK, self._spec.wire_dtype)
+            left = len(task.firsts) * self._spec.size
+            channel.read(*(waste[: left - at] for at in range(0, left, CHUNK)))
+        answer = kept[task.step % self._kept]
+        answer.reply[REPLY_FIELDS - 1] = task.step + 1 < self._step
+        self._answer([task], answer)
+        return False
+
+    def _answer(self, tasks: list[_Task], answer: _Answer) -> None:
+        transfer({task.channel: answer.buffers(task.channel) for task in tasks}, {}, self._spec.timeout_s)

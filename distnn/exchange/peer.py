@@ -3,27 +3,103 @@
 A step has two rounds. First a task sends each peer a float64 header (the step, its working time and its subtrees'
 tallies) and that peer's slice of its subtrees. Then it sends each the slice that it added. Within a host the slices
 lie in shared memory, and only a header or a byte is sent. The rows of sparse tables go whole to every peer.
+
+Connecting every task to every other.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distnn.exchange import rows as table_rows
-from distnn.exchange.channel import Channel
-from distnn.exchange.credentials import Credentials
-from distnn.exchange.errors import ChannelError
-from distnn.exchange.handshake import Address
-from distnn.exchange.memory import SharedRows, borrow
-from distnn.exchange.mesh import Mesh
-from distnn.exchange.rows import Touched
+from distnn.exchange import tree
 from distnn.exchange.sums import Sum, SumSpec
-from distnn.exchange.transfer import transfer
-from distnn.exchange.tree import Adder, subtrees
+from distnn.exchange.transport.auth import Address, Credentials, connect
+from distnn.exchange.transport.channel import Channel, ChannelError, ChannelTimeout, transfer
+from distnn.exchange.transport.listener import Listener
+from distnn.exchange.transport.shared_memory import SharedRows, borrow
+from distnn.exchange.tree import Adder, Touched, subtrees
 from distnn.kernels.bfloat16 import expand
+
+
+class Mesh:
+    """One task's connections. Task 0 passes the addresses round, so the driver sends each task only one."""
+
+    def __init__(
+        self, credentials: Credentials, host: str, bind_host: str | None, timeout_s: float, local: bool
+    ) -> None:
+        self.channels: dict[int, Channel] = {}
+        self._credentials = credentials
+        self._timeout_s = timeout_s
+        self._listener = Listener(credentials, host, bind_host=bind_host, timeout_s=timeout_s, local=local)
+        self.address = self._listener.address
+        self._opened: list[Channel] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def join(self, task: int, tasks: int, root: Address, about: Any) -> list[Any]:
+        """Fill `channels` and stop listening. Returns what each task said `about` itself, which is JSON."""
+        own = {"task": task, "address": self.address, "about": about}
+        if task == 0:
+            members = [own, *self._accept_later_tasks(task, tasks)]
+            for channel in self.channels.values():
+                channel.send({"members": members})
+        else:
+            self._connect(0, root, own)
+            members = self.channels[0].receive(2 * self._timeout_s).message["members"]  # Task 0 knows who is missing.
+            for earlier in range(1, task):
+                self._connect(earlier, Address(*members[earlier]["address"]), own)
+            self._accept_later_tasks(task, tasks)
+        self._listener.close()
+        return [member["about"] for member in members]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for channel in self._opened:
+            channel.close()
+        self._listener.close()
+
+    def _connect(self, task: int, address: Address, own: dict) -> None:
+        channel = connect(address, self._credentials, self._timeout_s, self._keep)
+        self._name(channel, task, address)
+        channel.send({"to": address, "member": own})
+
+    def _accept_later_tasks(self, task: int, tasks: int) -> list[dict]:
+        members = {}
+        missing = set(range(task + 1, tasks))
+        while missing:
+            channel = self._listener.accept(self._timeout_s)
+            if channel is None:
+                raise ChannelTimeout(
+                    f"Tasks {sorted(missing)} did not connect to task {task} at {self.address} in "
+                    f"{self._timeout_s:g} s. With exchange='peer', executors must be able to reach each other."
+                )
+            self._keep(channel)
+            hello = channel.receive().message
+            member = hello.get("member", {})
+            if hello.get("to") != list(self.address) or member["task"] not in missing:
+                channel.close()  # A task of an earlier launch, when the port has been used again.
+                continue
+            missing.remove(member["task"])
+            members[member["task"]] = member
+            self._name(channel, member["task"], Address(*member["address"]))
+        return [members[later] for later in sorted(members)]
+
+    def _name(self, channel: Channel, task: int, address: Address) -> None:
+        channel.name = f"task {task} ({address.host})"
+        self.channels[task] = channel
+
+    def _keep(self, channel: Channel) -> None:
+        with self._lock:
+            self._opened.append(channel)
+            if self._closed:
+                channel.close()
+                raise ChannelError("The sum was closed while its tasks were connecting.")
+
 
 ONE_ROUND_ELEMENTS = 1 << 17  # Up to this much from all its peers, a task adds everything sooner than it waits twice.
 _SPIN_S = 3e-4
@@ -126,7 +202,7 @@ class PeerSum(Sum):
         parity = self._step % 2
         self._header[0], self._header[1] = self._step, busy_s
         self._add_tallies(tallies, self._own_tallies)
-        self._counts[self._task][:] = table_rows.counts(touched)
+        self._counts[self._task][:] = tree.counts(touched)
         sums = self._add_subtrees(gradients, self._outboxes[parity])
         terms = self._terms[parity]
         for place, subtree_sum in zip(self._own_places, sums):
@@ -149,10 +225,10 @@ class PeerSum(Sum):
 
     def _merge(self, own: list[Touched]) -> Touched:
         channels = self._mesh.channels
-        terms = {self._task: own} | {i: table_rows.allocate(self._counts[i], self.spec.widths) for i in channels}
-        receives = {channel: table_rows.buffers(terms[i]) for i, channel in channels.items()}
-        transfer(dict.fromkeys(receives, table_rows.buffers(own)), receives, self.spec.timeout_s, _SPIN_S)
-        return table_rows.merge([first for first, _, _ in self._nodes], [terms[i][row] for _, i, row in self._nodes])
+        terms = {self._task: own} | {i: tree.allocate(self._counts[i], self.spec.widths) for i in channels}
+        receives = {channel: tree.buffers(terms[i]) for i, channel in channels.items()}
+        transfer(dict.fromkeys(receives, tree.buffers(own)), receives, self.spec.timeout_s, _SPIN_S)
+        return tree.merge([first for first, _, _ in self._nodes], [terms[i][row] for _, i, row in self._nodes])
 
     def _scatter(self, sums: list[np.ndarray], parity: int) -> None:
         for subtree_sum, row in zip(sums, self._outboxes[parity]):

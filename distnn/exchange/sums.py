@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from distnn.exchange.rows import Touched, merge
-from distnn.exchange.tree import Adder, subtrees
+from distnn.exchange.tree import Adder, Touched, merge, subtrees
 from distnn.kernels.bfloat16 import expand
 
 _S = TypeVar("_S", bound="Sum")

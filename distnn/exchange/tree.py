@@ -1,4 +1,6 @@
-"""The one order in which replicas are added.
+"""The touched rows of sparse tables, which travel beside the flat gradient and are merged by id in the tree's order.
+
+The one order in which replicas are added.
 
 Replicas 0 and 1 are added, and 2 and 3, and so on; then those sums in pairs, up to the root. A sum without a partner
 moves up as it is. Floating-point addition is not associative, so fixing this tree is what fixes the bits: whoever
@@ -7,12 +9,14 @@ holds a whole subtree may add it up, and the result does not depend on who does.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, cycle, pairwise
+from typing import TypeAlias
 
 import numpy as np
 
 from distnn.kernels.bfloat16 import compress, expand
+from distnn.kernels.rows import Rows
 
 CHUNK = 1 << 16  # Elements added at a time, so that intermediate sums stay in the cache.
 
@@ -82,3 +86,31 @@ class Adder:
             elif value is not result:
                 result[:] = value
         return out
+
+
+Touched: TypeAlias = Sequence[Rows]
+"""The rows of each table, for a replica or a subtree."""
+
+
+def merge(firsts: Sequence[int], terms: Sequence[Touched]) -> Touched:
+    """The sum of disjoint subtrees. `firsts` holds each one's first replica, ascending."""
+    stack: list[Touched] = []
+    for term, count in zip(terms, additions(firsts)):
+        for _ in range(count):
+            term = [left + right for left, right in zip(stack.pop(), term)]
+        stack.append(term)
+    return stack[0]
+
+
+def counts(terms: Iterable[Touched]) -> list[int]:
+    """What goes ahead in a header, so that the other end can `allocate`."""
+    return [len(rows.ids) for term in terms for rows in term]
+
+
+def allocate(counts: np.ndarray, widths: Sequence[int]) -> list[Touched]:
+    tables = [Rows.empty(int(count), width) for count, width in zip(counts.tolist(), cycle(widths))]
+    return [tables[at : at + len(widths)] for at in range(0, len(tables), len(widths))]
+
+
+def buffers(terms: Iterable[Touched]) -> list[np.ndarray]:
+    return [array for term in terms for rows in term for array in (rows.ids, rows.values)]

@@ -18,11 +18,12 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from distnn.extras import require
-from distnn.interop import model_file, stage_format
-from distnn.interop.names import STOCK_TRANSFORMS
-from distnn.interop.stage import FittedStage
-from distnn.interop.torch_module import TorchModule
+from distnn.formats import model_file
+from distnn.formats.description import STOCK_TRANSFORMS
 from distnn.nn.module import Module
+from distnn.pytorch.module import TorchModule
+from distnn.tabular import stage_format
+from distnn.tabular.model import FittedStage
 from distnn.version import __version__
 
 _NETWORK = "network.safetensors"

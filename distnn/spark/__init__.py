@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from distnn.lazy import lazy_names
+import lazy_loader
 
 if TYPE_CHECKING:
     from distnn.spark.images import read_image_folder
+    from distnn.spark.ml.estimators import NeuralClassifier, NeuralRegressor
+    from distnn.spark.ml.models import NeuralClassifierModel, NeuralRegressorModel
     from distnn.spark.session import local_session
-    from distnn.spark.stage_models import NeuralClassifierModel, NeuralRegressorModel
-    from distnn.spark.stages import NeuralClassifier, NeuralRegressor
     from distnn.spark.trainer import SparkTrainer
 
 __all__ = [
@@ -21,17 +21,14 @@ __all__ = [
     "read_image_folder",
 ]
 
-__getattr__ = lazy_names(
+# A Python worker imports this package, and would otherwise wait for pyspark.ml and pandas.
+__getattr__, __dir__, _ = lazy_loader.attach(
     __name__,
-    NeuralClassifier="distnn.spark.stages",
-    NeuralClassifierModel="distnn.spark.stage_models",
-    NeuralRegressor="distnn.spark.stages",
-    NeuralRegressorModel="distnn.spark.stage_models",
-    SparkTrainer="distnn.spark.trainer",
-    local_session="distnn.spark.session",
-    read_image_folder="distnn.spark.images",
+    submod_attrs={
+        "images": ["read_image_folder"],
+        "ml.estimators": ["NeuralClassifier", "NeuralRegressor"],
+        "ml.models": ["NeuralClassifierModel", "NeuralRegressorModel"],
+        "session": ["local_session"],
+        "trainer": ["SparkTrainer"],
+    },
 )
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -13,10 +13,10 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import BinaryType, LongType, StringType, StructField, StructType
 
 from distnn import storage
-from distnn.data.decoding import decode
-from distnn.data.image_folder import list_image_folder
+from distnn.data.images.decode import decode
+from distnn.data.images.folder import list_image_folder
 from distnn.nn.module import Module
-from distnn.spark.frames import plain_column
+from distnn.spark.columns import plain_column
 from distnn.spark.shipping import ship_distnn
 
 _BATCH_BYTES = 16 << 20

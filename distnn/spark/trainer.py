@@ -25,15 +25,16 @@ from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
-from distnn.spark import cluster, images, scoring
-from distnn.spark.frames import Names
+from distnn.spark import images, settings
+from distnn.spark import predict as scoring
+from distnn.spark.columns import Names
+from distnn.spark.job import Status
 from distnn.spark.rdd.backend import RddBackend
 from distnn.spark.shipping import is_connect
-from distnn.spark.status import Status
 from distnn.train.base import BaseTrainer
+from distnn.train.config import whole_number
 from distnn.train.evaluation import combine
 from distnn.train.history import History
-from distnn.train.recipe import whole_number
 from distnn.train.run import Run
 from distnn.train.trainer import predict_arrays
 
@@ -128,7 +129,7 @@ class SparkTrainer(BaseTrainer):
         interrupted, the slots are freed and the model holds the last good weights.
         """
         spark = _session(data, "fit")
-        start = self._start(epochs, cluster.cores(spark.sparkContext), validation is not None)
+        start = self._start(epochs, settings.cores(spark.sparkContext), validation is not None)
         columns = (features_col, label_col, weight_col, input_shape)
         with (
             images.learning_classes(self.model, data, validation, label_col) as (data, validation),
@@ -154,7 +155,7 @@ class SparkTrainer(BaseTrainer):
     ) -> dict[str, float]:
         """The loss and the metrics of the model as it is, in evaluation mode, computed on the cluster."""
         spark, data = _session(data, "evaluate"), images.as_trained(self.model, data, label_col)
-        cores, columns = cluster.cores(spark.sparkContext), (features_col, label_col, weight_col, input_shape)
+        cores, columns = settings.cores(spark.sparkContext), (features_col, label_col, weight_col, input_shape)
         with closing(RddBackend(spark, columns, self._exchange, self._port)) as backend:
             summary = backend.shard(data, "evaluation", self._choose_replicas(cores))
             blueprint, weights, recipe, replicas = self._try_evaluation(summary, cores)

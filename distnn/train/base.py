@@ -11,23 +11,22 @@ from distnn import storage
 from distnn.callbacks import Callback
 from distnn.data.batch import Transform
 from distnn.data.summary import Summary
-from distnn.interop.torch_module import loss_for
 from distnn.kernels.memory import Array
 from distnn.metrics import Metric, resolve_metrics
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
+from distnn.pytorch.module import loss_for
 from distnn.train import fingerprint
-from distnn.train.checkpoint_format import Fingerprint
-from distnn.train.checkpoints import Checkpoints
+from distnn.train.checkpoint import Checkpoints, Fingerprint
+from distnn.train.config import Plan, Recipe, as_list, transform_list, whole_number
 from distnn.train.history import History
 from distnn.train.preflight.checks import check_settings, try_rows, try_training_rows
 from distnn.train.preflight.coupling import couples_rows
 from distnn.train.preflight.trial import Trial
-from distnn.train.recipe import Plan, Recipe, as_list, transform_list, whole_number
 from distnn.train.replica import Blueprint
 from distnn.train.run import Run
-from distnn.train.snapshot import Position, Snapshot, checksum, for_each_replica
+from distnn.train.state import Position, Snapshot, checksum, for_each_replica
 
 logger = logging.getLogger("distnn")
 

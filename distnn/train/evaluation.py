@@ -10,9 +10,8 @@ from distnn.data.batch import MiniBatch, apply_transforms
 from distnn.data.shards import Shard
 from distnn.kernels.memory import Array
 from distnn.nn.random import drawing_from
-from distnn.train.crew import Crew
-from distnn.train.recipe import MIN_ROWS_PER_REPLICA, Recipe
-from distnn.train.replica import Replica
+from distnn.train.config import MIN_ROWS_PER_REPLICA, Recipe
+from distnn.train.replica import Crew, Replica
 
 Scores = list[Array]
 """Of some rows: the loss's sum and weight, then each metric's partial result."""

@@ -2,24 +2,233 @@
 
 It has three parts: the settings and rows, the user's code, and the arrays that training leaves as they are. A fact of
 the last two is compared only if both runs have it, since one may be missing for an older checkpoint or another Python.
+
+What the user's own code computes with: its instructions, and the constants, attributes and globals that it reads.
+
+Of an installed library, only the settings of its callable objects and the arrays of its other objects are read.
 """
 
+import contextlib
+import datetime
+import dis
+import enum
+import functools
+import numbers
 import re
-from collections.abc import Iterator
-from types import FunctionType
+import sys
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from distnn import storage
+from distnn.autodiff.field import DifferentiableField
 from distnn.data.summary import Summary
 from distnn.nn.flat import split_flat
 from distnn.nn.module import Module
-from distnn.train.checkpoint_format import Fingerprint
-from distnn.train.code_facts import PREFIX, code_facts
-from distnn.train.recipe import Recipe
-from distnn.train.snapshot import Snapshot, checksum
+from distnn.storage import hide_credentials
+from distnn.train.checkpoint import Fingerprint
+from distnn.train.config import Recipe
+from distnn.train.state import Snapshot, checksum
+
+PREFIX = "code: "
+
+_PLAIN = (
+    type(None),
+    numbers.Number,
+    np.generic,
+    str,
+    bytes,
+    range,
+    slice,
+    enum.Enum,
+    PurePath,
+    datetime.date,
+    re.Pattern,
+)
+_WRAPPERS = (
+    MethodType,
+    BuiltinMethodType,
+    functools.partial,
+    functools.cached_property,
+    property,
+    staticmethod,
+    classmethod,
+)
+_WRAPPED = ("__func__", "__self__", "fget", "func", "args", "keywords")
+_ENTRY_POINTS = ("__call__", "__getitem__", "forward", "backward")
+_LIBRARIES = {"distnn", "pyspark", "py4j", *sys.stdlib_module_names}
+_PYTHON = "Python {}.{}".format(*sys.version_info)  # Each compiles to other instructions.
+_MAX_DEPTH = 60
+_MAX_NAMED_ITEMS = 100
+_MAX_ARRAY_BYTES = 1 << 28  # Of a larger array, which may be a mapped file, evenly spaced rows are read.
+
+
+def code_facts(model: Module, **others: Any) -> dict[str, str]:
+    """A number or a digest for each path such as `loss.quantile`. The model's weights and buffers are left out."""
+    own = [*(parameter.forward for parameter in model.parameters()), *model.extra_parameters()]
+    names, count = set(_ENTRY_POINTS), 0
+    while count < len(names):  # Code that was read may name attributes of objects that were met before it.
+        count, reader = len(names), _Reader(names, {array.ctypes.data for array in own})
+        for path, value in (*others.items(), ("model", model)):
+            reader.read(path, value, 0)
+    return {PREFIX + hide_credentials(path): _fact(values) for path, values in reader.found.items()}
+
+
+class _Reader:
+    """`names` are those that the code mentions. So `args.quantile` may count while `args.epochs` does not."""
+
+    def __init__(self, names: set[str], own_addresses: set[int]) -> None:
+        self.found: defaultdict[str, list[Any]] = defaultdict(list)
+        self._names, self._own_addresses = names, own_addresses
+        self._seen: dict[int, Any] = {}  # Holds each, so that its id is not reused.
+
+    def read(self, path: str, value: Any, depth: int, names_parts: bool = True) -> None:
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            value = SimpleNamespace(**value._asdict())
+        if _is_plain(value):
+            self.found[path].append(value)
+        elif (array := _array_of(value)) is not None:
+            if array.ctypes.data not in self._own_addresses:
+                self.found[path].append(array)
+        elif id(value) not in self._seen and depth < _MAX_DEPTH:
+            self._seen[id(value)] = value
+            self.found[path].append(_kind_of(value))
+            parts = list(self._parts(value))
+            names_parts &= not isinstance(value, dict | list | tuple) or len(parts) <= _MAX_NAMED_ITEMS
+            for suffix, part in parts:
+                self.read(path + suffix if names_parts else path, part, depth + 1, names_parts)
+
+    def _parts(self, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            keys = [key for key in value if key in self._names] if len(value) <= _MAX_NAMED_ITEMS else []
+            yield from sorted(((f"[{_text(key)}]", value[key]) for key in keys or value), key=lambda item: item[0])
+        elif isinstance(value, list | tuple):
+            yield from ((f"[{place}]", item) for place, item in enumerate(value))
+        elif isinstance(value, _WRAPPERS):
+            yield from _dotted((name, getattr(value, name)) for name in _WRAPPED if hasattr(value, name))
+        elif isinstance(value, FunctionType):
+            yield from self._function_parts(value)
+        elif isinstance(value, ModuleType):
+            yield from _dotted(self._mentioned(vars(value)) if _is_users(value.__name__) else ())
+        elif isinstance(value, type):
+            yield from _dotted(self._members(value, "__init__", "__post_init__"))
+        else:
+            yield from _dotted([*self._attributes(value), *self._members(type(value))])
+
+    def _function_parts(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield f".{name}", None if name == "__class__" else cell.cell_contents
+        if _is_users(function.__globals__.get("__name__", "")):
+            steps = list(_instructions(code))
+            self._names.update(argument for _, argument in steps if isinstance(argument, str))
+            yield f" in {_PYTHON}", [f"{step} {_text(argument)}" for step, argument in steps]
+            yield from _dotted(zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]))
+            yield from _dotted((function.__kwdefaults__ or {}).items())
+            loaded = dict.fromkeys(argument for step, argument in steps if step == "LOAD_GLOBAL")
+            yield from _dotted((name, function.__globals__[name]) for name in loaded if name in function.__globals__)
+
+    def _members(self, kind: type, *wanted: str) -> Iterator[tuple[str, Any]]:
+        """Those of the user's classes that their code mentions, or that override a library's."""
+        libraries = [base for base in kind.__mro__ if not _is_users(base.__module__)]
+        for base in (base for base in kind.__mro__ if base not in libraries):
+            for name, member in vars(base).items():
+                overrides = not name.startswith("__") and any(name in vars(each) for each in libraries)
+                if name in wanted or name in self._names or (overrides and name != "extra_repr"):
+                    yield name, member
+
+    def _attributes(self, value: Any) -> Iterable[tuple[str, Any]]:
+        home = type(value).__module__
+        attributes = dict(getattr(value, "__dict__", {}))
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+            for held in "_modules", "_parameters", "_buffers":
+                attributes.update(attributes.pop(held).items())
+        for flag in ("training", "frozen") if callable(value) else ():
+            attributes.pop(flag, None)
+        public = {name: each for name, each in attributes.items() if name[0] != "_" or name == "__wrapped__"}
+        if _is_users(home) or isinstance(value, Namespace | SimpleNamespace):
+            attributes |= {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+            return ((public if callable(value) else {}) | dict(self._mentioned(attributes))).items()
+        if home in ("pyspark.core.broadcast", "pyspark.broadcast"):
+            return [("value", value.value)]
+        if not callable(value):
+            return [(name, each) for name, each in public.items() if isinstance(each, np.ndarray)]
+        # The fingerprint has the plain settings of distnn's own objects, less those that may change.
+        return [item for item in public.items() if not (home.startswith("distnn.") and isinstance(item[1], _PLAIN))]
+
+    def _mentioned(self, attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+        return [(name, each) for name, each in attributes.items() if name in self._names]
+
+
+def _dotted(parts: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    return ((f".{name}", part) for name, part in parts)
+
+
+@functools.cache
+def _is_users(module: str) -> bool:
+    package = module.partition(".")[0]
+    files = str([getattr(sys.modules.get(name), "__file__", "") for name in (module, package)])
+    return module == "__main__" or not (package in _LIBRARIES or "site-packages" in files or "dist-packages" in files)
+
+
+def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """They hold no comments, docstrings or line numbers."""
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield from _instructions(step.argval)
+        else:
+            yield step.opname, step.argval
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether `_text` describes it. A short dict is not, so that only the keys that the code mentions count."""
+    if isinstance(value, dict):
+        return len(value) > _MAX_NAMED_ITEMS and _is_plain(list(value.values()))
+    if isinstance(value, list | tuple):
+        return all(issubclass(kind, _PLAIN) for kind in set(map(type, value)))
+    return isinstance(value, (*_PLAIN, set, frozenset))
+
+
+def _array_of(value: Any) -> np.ndarray | None:
+    torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
+    if torch and isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu().to_dense()
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    if pandas and isinstance(value, pandas.Series | pandas.DataFrame):
+        return value.to_numpy()
+    if isinstance(value, DifferentiableField):
+        return np.asarray(value.forward)
+    return value if isinstance(value, np.ndarray) else None
+
+
+def _kind_of(value: Any) -> str:
+    """distnn's own classes are free to change their names."""
+    named = value if isinstance(value, type | FunctionType | BuiltinMethodType | ModuleType | np.ufunc) else type(value)
+    return "" if named is type(value) and named.__module__.startswith("distnn.") else named.__name__
+
+
+def _text(value: Any) -> str:
+    """The same in every process: a set has no order, and an object no address."""
+    if isinstance(value, np.ndarray):
+        rows = np.atleast_1d(value)[:: 1 + value.nbytes // _MAX_ARRAY_BYTES]
+        return _text(rows.tolist()) if value.dtype == object else checksum([rows], f"{value.dtype} {value.shape}")
+    if isinstance(value, set | frozenset | dict):
+        return repr(sorted(map(_text, value.items() if isinstance(value, dict) else value)))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _fact(values: list[Any]) -> str:
+    """Text is not shown, as it may be a secret."""
+    is_number = len(values) == 1 and isinstance(values[0], numbers.Number | None)
+    return str(values[0]) if is_number else checksum([], "\n".join(map(_text, values)))[:12]
+
 
 _FIXED = "untrained: "
 

@@ -16,17 +16,14 @@ from distnn.callbacks import Callback
 from distnn.kernels.memory import Array
 from distnn.nn.flat import split_flat
 from distnn.nn.module import Module
-from distnn.train.advice import Resources, advise
-from distnn.train.checkpoint_format import Fingerprint
-from distnn.train.checkpoints import Checkpoints
+from distnn.train.checkpoint import Checkpoints, Fingerprint
+from distnn.train.config import Plan, Recipe
 from distnn.train.evaluation import Scores, combine
 from distnn.train.history import History, Record
-from distnn.train.loop import Report
-from distnn.train.progress import Progress
-from distnn.train.recipe import Plan, Recipe
+from distnn.train.loop import PHASES, Report
+from distnn.train.progress import Progress, Resources, advise
 from distnn.train.replica import Blueprint
-from distnn.train.snapshot import Snapshot
-from distnn.train.timing import PHASES
+from distnn.train.state import Snapshot
 
 logger = logging.getLogger("distnn")
 

@@ -18,15 +18,14 @@ from distnn.data.readers import InputShape, input_shapes
 from distnn.data.shards import Shard
 from distnn.exchange import LocalSum
 from distnn.kernels.memory import Array
-from distnn.train.advice import Resources
 from distnn.train.base import BaseTrainer
-from distnn.train.crew import Crew, ReplicaError, machine_cores
 from distnn.train.evaluation import Scores, combine, score_shards
 from distnn.train.history import History, Record
-from distnn.train.loop import Report, StepLoop, sum_spec
+from distnn.train.loop import REFRESH_S, Report, StepLoop, sum_spec
+from distnn.train.progress import Resources
+from distnn.train.replica import Crew, ReplicaError, machine_cores
 from distnn.train.run import Run
-from distnn.train.snapshot import Position
-from distnn.train.timing import REFRESH_S
+from distnn.train.state import Position
 
 
 class Trainer(BaseTrainer):

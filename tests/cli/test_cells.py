@@ -8,15 +8,17 @@ import pytest
 
 from distnn.cli.kinds import choose_readings
 from distnn.cli.options import Dialect
-from distnn.data.table import forms
+from distnn.tabular import text_forms
 
 
 def read(texts, beside=(), wanted=None, separator=",", **options):
     dialect = Dialect(separator=separator, **options)
-    missing = [*forms.MISSING, *dialect.missing]
-    own, other = (forms.clean(pa.array(column, pa.string()), missing) for column in (texts, beside))
-    found = {"x": forms.tally(own), "y": forms.tally(other)}
-    return forms.convert(own, choose_readings(found, {"x": wanted, "y": None}, dialect, "the file")["x"]).to_pylist()
+    missing = [*text_forms.MISSING, *dialect.missing]
+    own, other = (text_forms.clean(pa.array(column, pa.string()), missing) for column in (texts, beside))
+    found = {"x": text_forms.tally(own), "y": text_forms.tally(other)}
+    return text_forms.convert(
+        own, choose_readings(found, {"x": wanted, "y": None}, dialect, "the file")["x"]
+    ).to_pylist()
 
 
 def utc(*parts):

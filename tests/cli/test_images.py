@@ -11,7 +11,7 @@ from PIL import Image
 from distnn import data
 from distnn.cli.images import as_pixels, read_images
 from distnn.cli.read import find_source
-from tests.data.image_files import write_cifar
+from tests.data.images.files import write_cifar
 
 SAMPLE = Path(__file__).parents[2] / "examples" / "fashion-mnist"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.data.image_files import encode, random_bytes
+from tests.data.images.files import encode, random_bytes
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 PREDICT = "predict", RELEASED / "command", RELEASED / "rows.csv", "--overwrite", "--out"

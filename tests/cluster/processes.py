@@ -12,13 +12,13 @@ from distnn.cluster.backend import TaskFailure
 from distnn.cluster.connected import ConnectedBackend, ExchangeSettings
 from distnn.cluster.coordinator import coordinate
 from distnn.cluster.worker import Task, Unfinished
-from distnn.data.loading import Piece
 from distnn.data.local import read_rows
 from distnn.data.ranking import deal
+from distnn.data.shards import Piece
 from distnn.exchange import Credentials, Listener
-from distnn.train.advice import Resources
 from distnn.train.base import BaseTrainer
-from distnn.train.snapshot import average
+from distnn.train.progress import Resources
+from distnn.train.state import average
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.cluster.warm_up"])

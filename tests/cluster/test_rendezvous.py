@@ -10,7 +10,7 @@ from distnn.cluster.rendezvous import Server
 from distnn.cluster.worker import DriverLink
 from distnn.exchange import ChannelError, Credentials, Listener
 from distnn.train.loop import Report
-from distnn.train.snapshot import Position
+from distnn.train.state import Position
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from distnn.cluster.stragglers import Stragglers
+from distnn.cluster.coordinator import Stragglers
 from distnn.nn.random import generator
 from distnn.train.loop import Report
-from distnn.train.snapshot import Position
+from distnn.train.state import Position
 from tests.cluster.test_coordinator import on_processes
 from tests.train.helpers import Fault, network, rows
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from distnn.data import loading, ranking, shards
-from distnn.data.loading import load_shards
+from distnn.data import ranking, shards
 from distnn.data.local import read_rows
 from distnn.data.ranking import Survey, deal_range
 from distnn.data.readers import pack_arrays
+from distnn.data.shards import load_shards
 from tests.data.row_checks import contents, epoch
 
 
@@ -95,7 +95,7 @@ def some_rows(kind):
 @pytest.mark.parametrize(("replicas", "ranges"), [(1, 1), (3, 2), (4, 7)])
 @pytest.mark.parametrize("memory_bytes", [0, 4000, 10**9])
 def test_the_external_sort_gives_the_same_shards(monkeypatch, kind, replicas, ranges, memory_bytes):
-    monkeypatch.setattr(loading, "MEMORY_BYTES", memory_bytes)
+    monkeypatch.setattr(shards, "MEMORY_BYTES", memory_bytes)
     x, y = some_rows(kind)
     found = sort_externally(x, y, replicas, ranges)
     assert epoch(found, number=3) == epoch(read_rows((x, y)).shards(replicas), number=3)

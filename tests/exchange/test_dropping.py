@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from distnn.exchange import ChannelError, DropRule, SumSpec, aggregator
+from distnn.exchange import ChannelError, DropRule, SumSpec, driver
 from distnn.exchange.tree import CHUNK
 from tests.exchange.helpers import draw, driver_sums, hand_in, in_threads, tree_sum
 
@@ -64,7 +64,7 @@ def test_a_step_waits_for_its_quorum():
 
 
 def test_no_task_runs_further_ahead_than_totals_are_kept(monkeypatch):
-    monkeypatch.setattr(aggregator, "MAX_LAG_STEPS", 3)
+    monkeypatch.setattr(driver, "MAX_LAG_STEPS", 3)
     spec = SumSpec(2, 5, 1, timeout_s=1)
     with driver_sums(spec, [[0], [1]], drop=hasty(0.5)) as ((fast, _), running):
         assert [hand_in(fast, *draw(spec, step)).dropped for step in range(2)] == [1, 1]

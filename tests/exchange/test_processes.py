@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from distnn.exchange import ChannelError, Credentials, Listener, PeerSum, SumSpec
-from distnn.exchange.memory import CAN_SHARE
+from distnn.exchange.transport.shared_memory import CAN_SHARE
 from tests.exchange.helpers import HOST, draw, hand_in, tree_sum
 
 pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used on this system")

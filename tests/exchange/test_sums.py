@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from distnn.exchange import ChannelError, ChannelTimeout, Credentials, LocalSum, PeerSum, SumSpec
-from distnn.exchange.memory import CAN_SHARE
+from distnn.exchange.transport.shared_memory import CAN_SHARE
 from distnn.exchange.tree import CHUNK, subtrees
 from tests.exchange.helpers import HOST, LINKS, OPEN_SUMS, draw, driver_sums, hand_in, in_threads, tree_sum
 

@@ -10,9 +10,9 @@ import torch
 
 from distnn import models, nn
 from distnn.interop import TorchModule, log_mlflow_model
-from tests.data.tables import fit_locally
-from tests.interop import test_saved_transforms as saved
-from tests.interop.test_stage import customers
+from tests.formats import test_saved_transforms as saved
+from tests.tabular.tables import fit_locally
+from tests.tabular.test_model import customers
 
 mlflow = pytest.importorskip("mlflow")
 

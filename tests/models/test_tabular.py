@@ -8,7 +8,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 from sklearn.metrics import r2_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 
-from tests.data.tables import fit_locally
+from tests.tabular.tables import fit_locally
 
 
 @pytest.mark.parametrize(

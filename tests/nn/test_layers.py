@@ -7,7 +7,7 @@ import torch
 from distnn import nn, optim
 from distnn.autodiff import ShapeError, parameter
 from distnn.autodiff.backward import write_gradients
-from distnn.interop.model_file import load, save
+from distnn.formats.model_file import load, save
 from distnn.kernels.memory import Pool
 from distnn.nn.flat import compact, init_grad_weight_bias, split_flat
 from distnn.nn.random import drawing_from, manual_seed

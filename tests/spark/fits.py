@@ -7,7 +7,7 @@ import threading
 import time
 
 from distnn.spark import SparkTrainer
-from distnn.spark.cluster import is_busy, slots
+from distnn.spark.settings import is_busy, slots
 from tests.train.helpers import make
 
 

@@ -7,7 +7,7 @@ import distnn
 from distnn import Trainer, data, nn, optim
 from distnn.nn.random import manual_seed
 from distnn.spark import NeuralClassifier, NeuralClassifierModel, SparkTrainer, read_image_folder
-from tests.data.image_files import encode, random_bytes
+from tests.data.images.files import encode, random_bytes
 
 NAMES = ["big cats/_DSC1.PNG", "big cats/a:b [1].png", "big cats/more/c.jpeg", "café/100% é.JPG", "café/z.png"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from distnn.spark import shipping
-from distnn.spark.ingest import ingest
+from distnn.spark.rdd.ingest import ingest
 from distnn.spark.shipping import ship_distnn
 
 pytestmark = pytest.mark.slow

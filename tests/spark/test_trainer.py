@@ -13,8 +13,8 @@ from distnn import data, nn, optim
 from distnn.callbacks import EarlyStopping
 from distnn.exchange import Address, Listener
 from distnn.nn.random import manual_seed
-from distnn.spark import SparkTrainer, cluster
-from tests.interop.test_torch_module import noisy
+from distnn.spark import SparkTrainer, settings
+from tests.pytorch.test_module import noisy
 from tests.spark.fits import assert_idle, cached_rdds, frame, on_spark, wait_for_slots
 from tests.train.helpers import Epochs, Fault, assert_same_run, bits, complain, network, overflow, rows, trained
 from tests.train.test_sparse import clicks, small_ncf
@@ -208,7 +208,7 @@ def test_an_unreachable_driver_is_a_quick_error_that_names_the_address(spark, mo
                 super().__init__(*arguments)
                 self.address = address
 
-        monkeypatch.setattr(cluster, "Listener", Misplaced)
+        monkeypatch.setattr(settings, "Listener", Misplaced)
         trainer = on_spark()
         with pytest.raises(ConnectionError, match=rf"cannot reach the driver at {address}.*spark\.driver\.host"):
             trainer.fit(TRAINING)

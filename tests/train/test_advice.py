@@ -2,11 +2,11 @@ import time
 
 import pytest
 
-import distnn.train.advice
+import distnn.train.progress
 from distnn import nn, optim
-from distnn.train import timing
-from distnn.train.advice import Resources, advise
-from distnn.train.recipe import Plan, Recipe
+from distnn.train import loop as timing
+from distnn.train.config import Plan, Recipe
+from distnn.train.progress import Resources, advise
 from tests.train.helpers import rows, trained
 
 
@@ -42,7 +42,7 @@ def test_a_slow_transform_shows_as_data_time_and_is_named_once(monkeypatch, capl
         time.sleep(0.03)
         return batch
 
-    monkeypatch.setattr(distnn.train.advice, "MIN_SECONDS_LEFT", 0)
+    monkeypatch.setattr(distnn.train.progress, "MIN_SECONDS_LEFT", 0)
     record = trained(rows(), 3, transform=[slow], replicas=1).history.epochs[-1]
     assert record["data_s"] >= 6 * 0.03
     assert caplog.text.count("Making batches") == 1

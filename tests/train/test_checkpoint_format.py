@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 from distnn.callbacks import EarlyStopping
-from distnn.train import checkpoint_format
-from distnn.train.checkpoint_format import DamagedCheckpoint, decode, encode
+from distnn.train import checkpoint
+from distnn.train.checkpoint import DamagedCheckpoint, decode, encode
 from tests.train.helpers import rows, trained
 
 # Written by version 1: one epoch of the fit in `test_a_version_1_file_resumes`. Never write it again.
@@ -26,7 +26,7 @@ def test_a_version_1_file_resumes(tmp_path):
 def test_a_later_version_asks_for_an_upgrade_and_is_not_skipped(tmp_path, monkeypatch):
     saved = decode(FIXTURE.read_bytes())
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_format, "VERSION", 2)
+        patch.setattr(checkpoint, "VERSION", 2)
         (tmp_path / FIXTURE.name).write_bytes(encode(*saved))
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         trained(rows(), 2, checkpoint_dir=tmp_path)

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import accuracy_score, log_loss
 from threadpoolctl import threadpool_info, threadpool_limits
 
-import distnn.train.timing
+import distnn.train.loop
 import distnn.train.trainer
 from distnn import Trainer, data, nn, optim
 from distnn.nn.random import manual_seed
@@ -145,7 +145,7 @@ def test_a_second_fit_starts_from_weights_that_the_user_has_loaded():
 
 def test_snapshots_in_mid_epoch_change_nothing_and_a_failed_fit_goes_on_from_the_last(monkeypatch, tmp_path):
     expected = trained(rows(), 3)
-    monkeypatch.setattr(distnn.train.timing.SnapshotTimer, "is_due", lambda self: True)
+    monkeypatch.setattr(distnn.train.loop.SnapshotTimer, "is_due", lambda self: True)
     steps = []
     model = network(Fault(interrupt, 9, marker=tmp_path / "fired"), Fault(lambda: steps.append(1)))
     trainer = make(model=model)

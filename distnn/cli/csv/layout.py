@@ -13,7 +13,7 @@ from distnn import storage
 from distnn.cli.csv.rows import Row, open_text, read_rows, split
 from distnn.cli.names import fold, listed, numbered
 from distnn.cli.options import Dialect
-from distnn.data.table import forms
+from distnn.tabular import text_forms
 
 MAX_COLUMNS = 20_000
 
@@ -116,8 +116,8 @@ def _is_header(row: Row, below: list[Row]) -> bool:
 
 def _are_values(texts: Sequence[str]) -> set[bool]:
     """Returns a set with True if some text is a number, date or boolean, and with False if some is a word."""
-    found = set(forms.tally(forms.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
-    return {form in (*forms.NUMBERS, *forms.DATES, "boolean") for form in found}
+    found = set(text_forms.tally(text_forms.clean(pa.array(texts, pa.string())))) - {"nothing", "clock"}
+    return {form in (*text_forms.NUMBERS, *text_forms.DATES, "boolean") for form in found}
 
 
 def _checked_names(header: Row, data: list[Row], width: int, place: str) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from distnn.autodiff.reductions import axes_of
-from distnn.interop.onnx.generalizing import Size
+from distnn.interop.onnx.dynamic_shapes import Size
 from distnn.interop.onnx.graph import TRANSLATIONS, Graph, fixed, translates
 
 _SAME_ARGUMENTS = {

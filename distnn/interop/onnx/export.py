@@ -9,15 +9,13 @@ from distnn import storage
 from distnn.autodiff.field import constant
 from distnn.data import DecodeImage
 from distnn.extras import require
-from distnn.interop.onnx import arithmetic, layers, sequences, shaping  # noqa: F401  They fill TRANSLATIONS.
-from distnn.interop.onnx.generalizing import BATCH, LENGTH, Size, generalize
+from distnn.interop.onnx.dynamic_shapes import BATCH, LENGTH, Size, generalize
 from distnn.interop.onnx.graph import OPSET, TRANSLATIONS, Graph, Node
-from distnn.interop.onnx.probing import trace_probes
-from distnn.interop.onnx.recording import Refusal, Trace
+from distnn.interop.onnx.trace import Refusal, Trace, trace_probes
 from distnn.interop.onnx.transforms import WithTransforms
-from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
+from distnn.pytorch.module import TorchModule
 from distnn.version import __version__
 
 MAX_INLINE_BYTES = 2000 << 20  # A protocol buffer ends at 2 GiB.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distnn.interop.onnx.generalizing import Size, Stretched
-from distnn.interop.onnx.recording import Refusal, Value, each_leaf
+from distnn.interop.onnx.dynamic_shapes import Size, Stretched
+from distnn.interop.onnx.trace import Refusal, Value, each_leaf
 from distnn.kernels.memory import Array
 
 OPSET = 18

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from distnn.interop.onnx.generalizing import Size
+from distnn.interop.onnx.dynamic_shapes import Size
 from distnn.interop.onnx.graph import Graph, fixed, translates
-from distnn.interop.onnx.recording import Refusal
+from distnn.interop.onnx.trace import Refusal
 
 _ALL = slice(None)
 _FAR = 2**62

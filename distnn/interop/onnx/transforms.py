@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from distnn.data import CenterCrop, DecodeImage, Normalize, Resize
-from distnn.interop.onnx.recording import Refusal
+from distnn.interop.onnx.trace import Refusal
 from distnn.kernels.images import resize
 from distnn.nn.module import Module
 

@@ -17,22 +17,21 @@ from distnn.cluster.backend import Event, Relaunch, TaskFailure
 from distnn.cluster.connected import ConnectedBackend, ExchangeSettings
 from distnn.cluster.protocol import ConnectInfo, Raised
 from distnn.cluster.worker import Assignment, Task, Unfinished, Work
-from distnn.data.loading import Piece
+from distnn.data.shards import Piece
 from distnn.data.summary import Summary
 from distnn.exchange import Credentials, Listener
 from distnn.kernels.memory import Array
 from distnn.nn.flat import make_meta_model
-from distnn.spark import cluster
-from distnn.spark.broadcast import ModelBroadcast
-from distnn.spark.extra_parameters import set_extra_parameters_from_model_rdd
-from distnn.spark.ingest import ShardedRows, ingest, spill_folder
+from distnn.spark import settings as cluster
 from distnn.spark.job import Job, run_job
+from distnn.spark.rdd.ingest import ShardedRows, ingest, spill_folder
+from distnn.spark.rdd.replicas import ModelBroadcast, set_extra_parameters_from_model_rdd
 from distnn.spark.shipping import ship_distnn
-from distnn.train.advice import Resources
+from distnn.train.config import Plan, Recipe
 from distnn.train.evaluation import Scores
-from distnn.train.recipe import Plan, Recipe
+from distnn.train.progress import Resources
 from distnn.train.replica import Blueprint, Cache
-from distnn.train.snapshot import Snapshot
+from distnn.train.state import Snapshot
 
 
 class RddBackend(ConnectedBackend):

@@ -13,19 +13,19 @@ from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.columns import Column
 from distnn.data.summary import Summary
 from distnn.data.transforms import RandomCrop, RandomHorizontalFlip
-from distnn.interop.torch_module import REENTRANT_FIX
 from distnn.kernels.memory import Array
 from distnn.nn.loss import Loss
 from distnn.nn.module import changed_in_forward
 from distnn.nn.random import drawing_from
+from distnn.pytorch.module import REENTRANT_FIX
+from distnn.train.config import Recipe
 from distnn.train.preflight.coupling import check_batch_first
 from distnn.train.preflight.logits import fitting_metrics
 from distnn.train.preflight.padding import check_padded_labels, find_padding
 from distnn.train.preflight.trial import Trial, filled_like, is_stock
-from distnn.train.recipe import Recipe
 from distnn.train.replica import Blueprint, first_output
 from distnn.train.run import record_names
-from distnn.train.snapshot import checksum
+from distnn.train.state import checksum
 
 
 def try_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary) -> Trial:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from distnn.data.batch import MiniBatch
-from distnn.data.examples import DISTINCT_ROWS
+from distnn.data.summary import DISTINCT_ROWS
 from distnn.train.preflight.trial import Trial, agree, is_stock, rows_of
 from distnn.train.replica import first_output
 

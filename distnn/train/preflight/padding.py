@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from distnn.data.batch import MiniBatch
-from distnn.data.examples import lengths_of
-from distnn.data.ragged_rows import LABEL_PADDING
-from distnn.data.summary import Summary
+from distnn.data.summary import Summary, lengths_of
+from distnn.data.values import LABEL_PADDING
+from distnn.train.config import Recipe
 from distnn.train.preflight.trial import Trial, agree, is_stock, rows_of
-from distnn.train.recipe import Recipe
 from distnn.train.replica import first_output
 
 _OUTPUT = "the model's output"

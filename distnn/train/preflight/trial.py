@@ -10,11 +10,11 @@ from distnn.autodiff.field import no_gradient
 from distnn.data.batch import MiniBatch, Transform, apply_transforms
 from distnn.data.summary import Summary
 from distnn.data.values import take
-from distnn.interop.torch_module import TorchModule
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
 from distnn.nn.random import drawing_from
-from distnn.train.recipe import Recipe
+from distnn.pytorch.module import TorchModule
+from distnn.train.config import Recipe
 from distnn.train.replica import Blueprint
 
 

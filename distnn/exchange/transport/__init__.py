@@ -1,0 +1,1 @@
+"""Authenticated connections between processes, over sockets or shared memory."""

@@ -1,0 +1,1 @@
+"""Writes and reads stored models and weights."""

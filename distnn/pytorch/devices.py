@@ -1,0 +1,89 @@
+"""Keeps a task's weights, optimizer state and update on its GPU. Only gradients cross, for the exchange."""
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distnn.kernels.memory import Array
+from distnn.optim.updater import Updater
+from distnn.pytorch.fields import TorchParameter
+
+_TORCH_NAMES = {"absolute": "abs"}
+
+
+def choose_device(wanted: str) -> str:
+    if wanted not in ("auto", "cuda"):
+        return wanted
+    task = sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
+    assigned = task.resources().get("gpu") if task else None
+    if wanted == "auto" and not assigned and (task or not torch.cuda.is_available()):
+        return "cpu"  # A GPU that Spark did not assign may be another job's.
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"The TorchModule is to run on a GPU, but PyTorch {torch.__version__} finds none. "
+            "Install its CUDA build on the executors, or pass device='cpu'."
+        )
+    return f"cuda:{gpu_index(assigned.addresses[0]) if assigned else torch.cuda.current_device()}"
+
+
+def gpu_index(address: str) -> int:
+    """Spark names a GPU as its host does, and CUDA numbers those that the process may see."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible.index(address) if address in visible else int(address)
+
+
+class DeviceArray(torch.Tensor):
+    """Takes NumPy's functions, so that the update rules run on it as they are written."""
+
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, dtype: Any = None) -> torch.Tensor:
+        # A number stays on the host, as a tensor without axes, which PyTorch passes to any device's kernel.
+        tensors = [torch.as_tensor(x) if dtype is None else x.to(getattr(torch, dtype.__name__)) for x in operands]
+        return getattr(torch, _TORCH_NAMES.get(function.__name__, function.__name__))(*tensors)
+
+
+def upload(array: Array, device: str | torch.device) -> DeviceArray:
+    return torch.tensor(array, device=device).as_subclass(DeviceArray)
+
+
+def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> None:
+    pieces = flat.as_subclass(torch.Tensor).split([math.prod(parameter.shape) for parameter in parameters])
+    for parameter, piece in zip(parameters, pieces):
+        order = parameter.order or ()
+        in_memory = piece.view([parameter.shape[axis] for axis in order])
+        parameter.tensor.data = in_memory.permute([order.index(axis) for axis in range(len(order))])
+
+
+def forbid_flattening(module: torch.nn.Module) -> None:
+    """On a GPU, `flatten_parameters` moves a recurrent layer's weights to a buffer of cuDNN's, away from the update."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            vars(layer)["flatten_parameters"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    """Not a lambda, as Spark pickles trained replicas."""
+
+
+class DeviceUpdater(Updater):
+    """Takes over from `updater`, and steps `uploaded` in place of the host's weights."""
+
+    def __init__(self, updater: Updater, uploaded: DeviceArray) -> None:
+        vars(self).update(vars(updater))
+        self._on_host, self._weights = updater, uploaded
+        self._slots: Any = upload(updater._slots, uploaded.device)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        return self._on_host.state
+
+    def step(self, weights: Array, gradient_sum: Array, *rest: Any) -> float:
+        return super().step(self._weights, upload(gradient_sum, self._weights.device), *rest)  # type: ignore[arg-type]
+
+    def download(self, weights: Array) -> None:
+        torch.from_numpy(weights).copy_(self._weights)
+        torch.from_numpy(self._on_host._slots).copy_(self._slots)

@@ -1,0 +1,140 @@
+"""Spark ML's estimators, on raw columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyspark import keyword_only
+from pyspark.ml import Estimator
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import DataFrame
+
+from distnn import storage
+from distnn.data.batch import Transform
+from distnn.data.readers import InputShape
+from distnn.nn.module import Module
+from distnn.spark.images import as_training_rows, remember_classes
+from distnn.spark.ml.fit import fit_stage
+from distnn.spark.ml.models import NeuralClassifierModel, NeuralRegressorModel
+from distnn.spark.ml.params import ClassifierParams, EstimatorParams
+from distnn.spark.ml.persistence import StageReader, StageWriter
+from distnn.tabular import stage_format
+from distnn.tabular.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
+
+_STEPS = ("transforms", "augment")
+
+
+class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
+    _input_kwargs: dict[str, Any]
+
+    def setParams(self, **params: Any) -> Any:
+        """Sets any of the constructor's arguments."""
+        return self._set(**params)
+
+    def _model_of(self, kind: type, df: DataFrame) -> Any:
+        df = as_training_rows(self.getModel(), df)
+        model = kind(*fit_stage(self, df, classifies=kind is NeuralClassifierModel))
+        remember_classes(model.network, df)
+        return self._copyValues(model._resetUid(self.uid))
+
+    def write(self) -> StageWriter:
+        steps = {name: stage_format.describe_transforms(self._value(name) or []) for name in _STEPS}
+        return StageWriter(self, stage_format.pack(steps, self.getModel()), aside=("model", *_STEPS))
+
+    @classmethod
+    def read(cls) -> StageReader:
+        return StageReader(cls, cls._from_parts)
+
+    @classmethod
+    def _from_parts(cls, parts: list[stage_format.Part]) -> Any:
+        saved, network = stage_format.unpack(parts)
+        objects = {name: stage_format.rebuild_transforms(saved[name]) for name in _STEPS if saved[name]}
+        return cls().setParams(**objects, **({} if network is None else {"model": network}))
+
+
+class NeuralClassifier(NeuralEstimator, ClassifierParams):
+    """Trains a network to tell classes apart. Labels are whole numbers, booleans or strings.
+
+    Without `model`, it encodes the columns of `featuresCol` and builds a network for them. With one, it trains a copy,
+    which takes each column as an input and returns a logit for each class. `explainParams()` describes every argument.
+    """
+
+    _only_seen_labels = False  # For the command, where the labels 1 and 2 are two classes, and not MLlib's three.
+
+    @keyword_only
+    def __init__(
+        self,
+        *,
+        featuresCol: str | Sequence[str] = "features",
+        labelCol: str = "label",
+        model: Module | None = None,
+        hiddenLayers: Sequence[int] = HIDDEN_LAYERS,
+        dropout: float = DROPOUT,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float = LEARNING_RATE,
+        weightDecay: float | None = None,
+        replicas: int | None = None,
+        seed: int = 0,
+        categoricalCols: Sequence[str] = (),
+        maxCategories: int = 10_000,
+        handleInvalid: str = "keep",
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        patience: int = 5,
+        checkpointDir: storage.Location | None = None,
+        inputShape: InputShape = None,
+        transforms: Sequence[Transform] | None = None,
+        augment: Sequence[Transform] | None = None,
+        trainerOptions: Mapping[str, Any] | None = None,
+        predictionCol: str = "prediction",
+        classWeight: str | Sequence[float] | Mapping[Any, float] | None = None,
+        rawPredictionCol: str = "rawPrediction",
+        probabilityCol: str = "probability",
+        predictedLabelCol: str = "predictedLabel",
+        indexedLabelCol: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.setParams(**self._input_kwargs)
+
+    def _fit(self, dataset: DataFrame) -> NeuralClassifierModel:
+        return self._model_of(NeuralClassifierModel, dataset)
+
+
+class NeuralRegressor(NeuralEstimator):
+    """Trains a network to predict a number, by least squares. Columns and `model` are as for `NeuralClassifier`."""
+
+    @keyword_only
+    def __init__(
+        self,
+        *,
+        featuresCol: str | Sequence[str] = "features",
+        labelCol: str = "label",
+        model: Module | None = None,
+        hiddenLayers: Sequence[int] = HIDDEN_LAYERS,
+        dropout: float = DROPOUT,
+        epochs: int | None = None,
+        batchSize: int | None = None,
+        learningRate: float = LEARNING_RATE,
+        weightDecay: float | None = None,
+        replicas: int | None = None,
+        seed: int = 0,
+        categoricalCols: Sequence[str] = (),
+        maxCategories: int = 10_000,
+        handleInvalid: str = "keep",
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        patience: int = 5,
+        checkpointDir: storage.Location | None = None,
+        inputShape: InputShape = None,
+        transforms: Sequence[Transform] | None = None,
+        augment: Sequence[Transform] | None = None,
+        trainerOptions: Mapping[str, Any] | None = None,
+        predictionCol: str = "prediction",
+    ) -> None:
+        super().__init__()
+        self.setParams(**self._input_kwargs)
+
+    def _fit(self, dataset: DataFrame) -> NeuralRegressorModel:
+        return self._model_of(NeuralRegressorModel, dataset)

@@ -1,0 +1,159 @@
+"""The models that the ML stages fit."""
+
+from __future__ import annotations
+
+import functools
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml import Model
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.util import MLReadable, MLWritable
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
+from pyspark.sql.types import DataType, StructField, TimestampNTZType, TimestampType
+
+from distnn.data.local import plain_errors
+from distnn.nn.module import Module
+from distnn.spark import predict as scoring
+from distnn.spark.images import as_trained
+from distnn.spark.ml.params import ClassifierParams, StageParams
+from distnn.spark.ml.persistence import StageReader, StageWriter
+from distnn.spark.ml.schema import columns_of, origin_of
+from distnn.spark.shipping import ship_distnn
+from distnn.tabular import stage_format
+from distnn.tabular.encoder import TableEncoder
+from distnn.tabular.model import FittedStage
+from distnn.train.history import History
+
+_VECTORS = ("rawPrediction", "probability")
+_INDEXED_LABEL = "indexedLabel"
+
+
+class NeuralModel(Model, StageParams, MLReadable, MLWritable):
+    def __init__(self, fitted: FittedStage, history: History) -> None:
+        super().__init__()
+        self._fitted, self._history = fitted, history
+
+    @property
+    def network(self) -> Module:
+        return self._fitted.network
+
+    @property
+    def history(self) -> History:
+        return self._history
+
+    @property
+    def stage(self) -> FittedStage:
+        """This model with its present Params, as an object that scores pandas frames and needs no Spark."""
+        features = self._feature_names()
+        if len(features) != len(self._fitted.features):
+            raise ValueError(
+                f"The model was fitted to the columns {self._fitted.features}, but featuresCol is {features}."
+            )
+        settings = {"_output_cols": self._output_cols(), "_handle_invalid": self.getHandleInvalid()}
+        return replace(self._fitted, features=features, **settings)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        stage, df = self.stage, as_trained(self.network, dataset)
+        if not hasattr(type(df), "sparkSession"):
+            return stage.transform(df)
+        outputs = stage._output_cols | self._indexed_label_col(df)
+        if taken := [name for name in outputs.values() if name.lower() in map(str.lower, df.columns)]:
+            raise ValueError(
+                f"The DataFrame already has a column '{taken[0]}'. Drop it, or give the output another name."
+            )
+        features = columns_of(df, stage.features)
+        origin = None if isinstance(stage._encoder, TableEncoder) else origin_of(df, stage.features)
+        label = self.getLabelCol() if _INDEXED_LABEL in outputs else None
+        inputs = columns_of(df, [*stage.features, *filter(None, [origin, label])])
+        with plain_errors():  # No rows show what the types alone can: a wrong one, and those of the results.
+            empty = [_no_rows(field.dataType) for field in df.select(inputs).schema]
+            if isinstance(stage._encoder, TableEncoder):
+                stage._encoder.encode(dict(zip(stage._encoder.names, empty[: len(features)])))
+            results = _results(stage, bool(origin), bool(label), empty).type
+
+        ship_distnn(df.sparkSession, check=False)
+        package = scoring.pack(stage.network, replace(stage, network=Module(), history=[]))
+        score = functools.partial(_score, package, bool(origin), bool(label))
+        name = f"scores_{uuid.uuid4().hex}"
+        scored, scores = (
+            scoring.with_scores(df, inputs, score, StructField(name, from_arrow_type(results))),
+            F.col(name),
+        )
+        if stage._handle_invalid == "skip":  # A filter would be pushed below the projection, and score each row twice.
+            scored = scored.withColumn(name, F.explode(F.filter(F.array(scores), lambda each: each.isNotNull())))
+        columns = [
+            F.when(scores.isNotNull(), array_to_vector(scores[result])) if result in _VECTORS else scores[result]
+            for result in outputs
+        ]
+        return scored.select("*", *(column.alias(alias) for column, alias in zip(columns, outputs.values()))).drop(name)
+
+    def _indexed_label_col(self, df: DataFrame) -> dict[str, str]:
+        return {}
+
+    def write(self) -> StageWriter:
+        run = {"replicas": self.history.replicas, "restart_causes": self.history.restart_causes}
+        return StageWriter(self, stage_format.parts_of(self.stage, run=run))
+
+    @classmethod
+    def read(cls) -> StageReader:
+        return StageReader(cls, cls._from_parts)
+
+    @classmethod
+    def _from_parts(cls, parts: list[stage_format.Part]) -> NeuralModel:
+        saved, network = stage_format.unpack(parts)
+        return cls(stage_format.stage_from(saved, network), History(saved["history"], **saved["run"]))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}: uid={self.uid}, features={self._fitted.features}"
+
+
+class NeuralClassifierModel(NeuralModel, ClassifierParams):
+    """What a `NeuralClassifier` fits. It has its `network`, `history` and `labels`.
+
+    `transform` adds `rawPrediction`, `probability`, `prediction` and `predictedLabel`. It is lazy, and works on
+    streams, over Spark Connect and on pandas frames.
+    """
+
+    @property
+    def labels(self) -> list[Any]:
+        """In the order of `probability`."""
+        return self._fitted.labels or []
+
+    @property
+    def numClasses(self) -> int:
+        return len(self.labels)
+
+    def _indexed_label_col(self, df: DataFrame) -> dict[str, str]:
+        labelled = self.getLabelCol().lower() in map(str.lower, df.columns)
+        return {_INDEXED_LABEL: self.getIndexedLabelCol()} if labelled and self.getIndexedLabelCol() else {}
+
+
+class NeuralRegressorModel(NeuralModel):
+    """What a `NeuralRegressor` fits. It has its `network` and `history`, and `transform` adds `prediction`."""
+
+
+def _no_rows(kind: DataType) -> pa.Array:
+    return pa.array([], to_arrow_type(TimestampNTZType() if isinstance(kind, TimestampType) else kind))
+
+
+def _score(package: bytes, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]) -> pa.Array:
+    with scoring.unpacked(package) as (network, stage):
+        return _results(replace(stage, network=network), has_origin, has_label, arrays)
+
+
+def _results(stage: Any, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]) -> pa.StructArray:
+    """`arrays` are the features, then the origins and the labels, if they are there."""
+    count = len(stage.features)
+    scores = stage._score(list(arrays[:count]), arrays[count] if has_origin else None)
+    if not has_label:
+        return scores
+    names = [*(field.name for field in scores.type), _INDEXED_LABEL]
+    return pa.StructArray.from_arrays(
+        [*scores.flatten(), stage._target.indexed(arrays[-1])], names, mask=scores.is_null()
+    )

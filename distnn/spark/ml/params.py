@@ -1,0 +1,217 @@
+"""The Params of the ML stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import pyarrow as pa
+from pyspark.ml.param import Param, Params, TypeConverters
+
+from distnn import storage
+from distnn.data.local import plain_errors
+from distnn.data.readers import input_shapes
+from distnn.nn.module import Module
+from distnn.tabular import columns as cells
+from distnn.tabular.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
+from distnn.train.config import transform_list, whole_number
+
+Check = Callable[[str, Any], Any]
+
+
+def _declare(name: str, check: Check, doc: str) -> tuple[Param, Callable[[Any], Any], Callable[[Any, Any], Any]]:
+    """A Param with its getter and its setter. None always stands for the default."""
+
+    def get(self: Any) -> Any:
+        return self._value(name)
+
+    def set(self: Any, value: Any) -> Any:
+        return self._set(**{name: value})
+
+    get.__doc__ = set.__doc__ = doc
+    return Param(Params._dummy(), name, doc, lambda value: None if value is None else check(name, value)), get, set
+
+
+def _name(_: str, value: Any) -> str:
+    return TypeConverters.toString(value)
+
+
+def _names(name: str, value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else TypeConverters.toListString(value)
+
+
+def _features(name: str, value: Any) -> str | list[str]:
+    names = value if isinstance(value, str) else TypeConverters.toListString(list(value))
+    if not names or (isinstance(names, list) and len({*names}) < len(names)):
+        raise ValueError(f"{name} must name one or more columns, each once, but it is {value!r}.")
+    return names
+
+
+def _whole(least: int) -> Check:
+    return lambda name, value: whole_number(name, value, least)
+
+
+def _below(limit: float) -> Check:
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < limit):
+            raise ValueError(f"{name} must be a number in [0, {limit}), but it is {value!r}.")
+        return float(value)
+
+    return check
+
+
+def _sizes(name: str, value: Any) -> list[int]:
+    return [whole_number(f"Each of {name}", size, 1) for size in TypeConverters.toList(value)]
+
+
+def _shape(_: str, value: Any) -> Any:
+    several = isinstance(value, list | tuple) and any(each is None or isinstance(each, list | tuple) for each in value)
+    with plain_errors():
+        shapes = input_shapes(value, len(value) if several else 1)
+    lists = [shape if shape is None else list(shape) for shape in shapes]  # explainParams trips over a tuple.
+    return lists if several else lists[0]
+
+
+def _policy(name: str, value: Any) -> str:
+    if value not in ("keep", "skip", "error"):
+        raise ValueError(f"{name} must be 'keep', 'skip' or 'error', but it is {value!r}.")
+    return value
+
+
+def _module(name: str, value: Any) -> Module:
+    if not isinstance(value, Module):
+        raise TypeError(f"{name} must be a distnn.nn.Module. Wrap one of PyTorch's in distnn.interop.TorchModule.")
+    return value
+
+
+def _class_weight(name: str, value: Any) -> Any:
+    weight = _below(math.inf)
+    if isinstance(value, Mapping):  # The keys become text, as they would in JSON.
+        return {cells.texts(name, pa.array([key]))[0].as_py(): weight(name, each) for key, each in value.items()}
+    if not isinstance(value, str):
+        return [weight(name, each) for each in TypeConverters.toList(value)]
+    if value != "balanced":
+        raise ValueError(f"{name} must be 'balanced', a list or a dict, but it is {value!r}.")
+    return value
+
+
+class StageParams(Params):
+    """What an estimator and its model share."""
+
+    featuresCol, getFeaturesCol, setFeaturesCol = _declare(
+        "featuresCol", _features, "a column's name, or a list of them"
+    )
+    labelCol, getLabelCol, setLabelCol = _declare("labelCol", _name, "the column to predict")
+    predictionCol, getPredictionCol, setPredictionCol = _declare("predictionCol", _name, "where predictions go")
+    weightCol, getWeightCol, setWeightCol = _declare("weightCol", _name, "a column with each row's weight in the loss")
+    validationIndicatorCol, getValidationIndicatorCol, setValidationIndicatorCol = _declare(
+        "validationIndicatorCol", _name, "a boolean column, true for the rows to validate on and not train on"
+    )
+    patience, getPatience, setPatience = _declare(
+        "patience", _whole(1), "stop after this many epochs with no better validation loss, and keep the best weights"
+    )
+    categoricalCols, getCategoricalCols, setCategoricalCols = _declare(
+        "categoricalCols", _names, "the features whose numbers are codes; strings are categories in any case"
+    )
+    maxCategories, getMaxCategories, setMaxCategories = _declare(
+        "maxCategories", _whole(1), "how many of a column's commonest values get an embedding; the others share one"
+    )
+    handleInvalid, getHandleInvalid, setHandleInvalid = _declare(
+        "handleInvalid", _policy, "for a row with a null, NaN or unseen category: 'keep', 'skip' or 'error'"
+    )
+    hiddenLayers, getHiddenLayers, setHiddenLayers = _declare("hiddenLayers", _sizes, "the built network's widths")
+    dropout, getDropout, setDropout = _declare("dropout", _below(1), "after each of the built network's hidden layers")
+    inputShape, getInputShape, setInputShape = _declare("inputShape", _shape, "the shape in which `model` takes a row")
+    epochs, getEpochs, setEpochs = _declare("epochs", _whole(1), "passes over the rows; None suits their number")
+    batchSize, getBatchSize, setBatchSize = _declare(
+        "batchSize", _whole(1), "rows in a step, over all replicas; None suits their number"
+    )
+    learningRate, getLearningRate, setLearningRate = _declare(
+        "learningRate", _below(math.inf), "AdamW's peak rate, after a short warm-up and before a cosine decay"
+    )
+    weightDecay, getWeightDecay, setWeightDecay = _declare(
+        "weightDecay", _below(math.inf), "AdamW's weight decay; None suits the number of rows"
+    )
+    replicas, getReplicas, setReplicas = _declare(
+        "replicas",
+        _whole(1),
+        "how many replicas share a batch; None suits the cluster. Fix it for the same bits anywhere",
+    )
+    seed, getSeed, setSeed = _declare(
+        "seed", _whole(0), "fixes the built network's first weights, row order and dropout"
+    )
+    checkpointDir, getCheckpointDir, setCheckpointDir = _declare(
+        "checkpointDir",
+        lambda _, path: storage.without_credentials(path),
+        "where each fit keeps a folder of checkpoints, to resume from",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(featuresCol="features", labelCol="label", predictionCol="prediction", patience=5)
+        self._setDefault(categoricalCols=[], maxCategories=10_000, handleInvalid="keep", seed=0)
+        self._setDefault(hiddenLayers=HIDDEN_LAYERS, dropout=DROPOUT, learningRate=LEARNING_RATE)
+        self._setDefault(epochs=None, batchSize=None, weightDecay=None, replicas=None)
+
+    def _value(self, name: str) -> Any:
+        value = self._paramMap.get(self.getParam(name))
+        return self._defaultParamMap.get(self.getParam(name)) if value is None else value
+
+    def _changed(self) -> set[str]:
+        """The Params that are set to something, other than their defaults."""
+        given = self._paramMap.items()
+        return {param.name for param, value in given if value not in (None, [], self._defaultParamMap.get(param))}
+
+    def _feature_names(self) -> list[str]:
+        return _names("featuresCol", self.getFeaturesCol())
+
+    def _output_cols(self) -> dict[str, str]:
+        """The wanted results' columns. An empty name leaves one out."""
+        results = ("rawPrediction", "probability", "prediction", "predictedLabel")
+        names = {result: self._value(f"{result}Col") for result in results if self.hasParam(f"{result}Col")}
+        wanted = {result: name for result, name in names.items() if name}
+        if len(set(map(str.lower, wanted.values()))) < len(wanted):
+            raise ValueError(f"Each output column needs a name of its own, but they are {wanted}.")
+        return wanted
+
+
+class ClassifierParams(StageParams):
+    classWeight, getClassWeight, setClassWeight = _declare(
+        "classWeight", _class_weight, "'balanced', a dict from label to weight, or a list in the order of the labels"
+    )
+    rawPredictionCol, getRawPredictionCol, setRawPredictionCol = _declare("rawPredictionCol", _name, "where logits go")
+    probabilityCol, getProbabilityCol, setProbabilityCol = _declare("probabilityCol", _name, "where probabilities go")
+    predictedLabelCol, getPredictedLabelCol, setPredictedLabelCol = _declare(
+        "predictedLabelCol", _name, "where the predicted label's own value goes"
+    )
+    indexedLabelCol, getIndexedLabelCol, setIndexedLabelCol = _declare(
+        "indexedLabelCol",
+        _name,
+        "where the true label goes as the number that an evaluator needs, if the rows have one",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(rawPredictionCol="rawPrediction", probabilityCol="probability")
+        self._setDefault(predictedLabelCol="predictedLabel")
+
+
+class EstimatorParams(StageParams):
+    """The Params that hold objects. A fitted model has what it needs of them in itself."""
+
+    model, getModel, setModel = _declare(
+        "model",
+        _module,
+        "a network to train a copy of, given the columns as they are; None builds one from the columns",
+    )
+    transforms, getTransforms, setTransforms = _declare(
+        "transforms", transform_list, "functions f(batch, rng) on `model`'s inputs, in training and in transform"
+    )
+    augment, getAugment, setAugment = _declare("augment", transform_list, "the same, in training only")
+    trainerOptions, getTrainerOptions, setTrainerOptions = _declare(
+        "trainerOptions",
+        lambda _, options: dict(options),
+        "more of SparkTrainer's arguments, such as port or callbacks",
+    )

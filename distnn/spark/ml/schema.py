@@ -1,0 +1,142 @@
+"""What a stage makes of a DataFrame's schema, before any job starts."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pyspark import StorageLevel
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from distnn.spark.columns import find_field, is_vector, plain_column, quoted, select_columns
+from distnn.tabular.columns import Kind
+from distnn.tabular.statistics import TableRoles
+
+
+def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
+    fields = [find_field(df, name, "featuresCol") for name in stage._feature_names()]
+    label = find_field(df, stage.getLabelCol(), "labelCol")
+    if label in fields:
+        raise ValueError(f"The label '{label.name}' is among the features, so the model would only copy it. Remove it.")
+    if classifies:
+        _check_type(label, "labelCol", T.NumericType | T.BooleanType | T.StringType, "numbers, booleans or strings")
+    else:
+        _check_type(label, "A regressor's labelCol", T.NumericType, "numbers")
+    weight = find_field(df, stage.getWeightCol(), "weightCol") if stage.getWeightCol() else None
+    if weight:
+        _check_type(weight, "weightCol", T.NumericType, "numbers")
+    codes = [find_field(df, name, "categoricalCols") for name in stage.getCategoricalCols()]
+    if strays := [field.name for field in codes if field not in (*fields, label)]:
+        raise ValueError(f"categoricalCols has {strays}, which featuresCol does not. Add them there.")
+    own_network = stage.getModel() is not None
+    for field in fields if own_network else ():
+        _check_plain(field)
+    return TableRoles(
+        {field.name: None if own_network else _kind(field, field in codes) for field in fields},
+        label.name,
+        "category" if classifies else "number",
+        weight.name if weight else None,
+        stage.getHandleInvalid(),
+        _time_zone(df),
+        origin_of(df, [field.name for field in fields]) if own_network else None,
+        frozenset(field.name for field in codes),
+    )
+
+
+def origin_of(df: DataFrame, features: Sequence[str]) -> str | None:
+    """The column with each row's file, if a feature holds the files' bytes."""
+    return select_columns(df, list(features))[0].origin
+
+
+def columns_of(df: DataFrame, names: Sequence[str], argument: str = "featuresCol") -> list[Column]:
+    """As Arrow can carry them, under names that mapInArrow does not trip over."""
+    return [plain_column(find_field(df, name, argument)).alias(f"column{index}") for index, name in enumerate(names)]
+
+
+@contextlib.contextmanager
+def split_validation(
+    df: DataFrame, roles: TableRoles, indicator: str | None
+) -> Iterator[tuple[DataFrame, DataFrame | None]]:
+    """The training and validation rows. The indicator may be random, so it is computed once, and kept for the block."""
+    if not indicator:
+        yield df, None
+        return
+    field = find_field(df, indicator, "validationIndicatorCol")
+    _check_type(field, "validationIndicatorCol", T.BooleanType, "booleans")
+    flag = f"held_out_{uuid.uuid4().hex}"
+    marked = F.when(plain_column(field), F.lit(flag))  # Its own text gives each fit a plan, and so a cache, of its own.
+    rows = df.select(*map(quoted, roles.names), marked.alias(flag)).persist(StorageLevel.DISK_ONLY)
+    try:
+        yield rows.where(F.isnull(flag)), rows.where(~F.isnull(flag))
+    finally:
+        with contextlib.suppress(Exception):  # A stopped context must not hide the error that it caused.
+            rows.unpersist()
+
+
+def label_type(field: T.StructField) -> type:
+    kinds = {T.StringType: str, T.BooleanType: bool, T.IntegralType: int}
+    return next((python for spark, python in kinds.items() if isinstance(field.dataType, spark)), float)
+
+
+def indexed_count(field: T.StructField) -> int:
+    """How many values a StringIndexer has numbered in this column. 0 for any other."""
+    attribute = field.metadata.get("ml_attr", {})
+    return attribute.get("num_vals", len(attribute.get("vals", []))) if attribute.get("type") == "nominal" else 0
+
+
+def _kind(field: T.StructField, is_code: bool) -> Kind:
+    kind = element = field.dataType
+    while isinstance(element, T.ArrayType):
+        element = element.elementType
+    if is_code or isinstance(kind, T.StringType) or _is_indexed(field):
+        _check_type(field, "categoricalCols", T.NumericType | T.BooleanType | T.StringType, "numbers or strings")
+        return "category"
+    if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType):
+        return "time"
+    if isinstance(kind, T.NumericType | T.BooleanType | T.DayTimeIntervalType | T.NullType):
+        return "number"
+    if kind.typeName().startswith("time"):  # The time of day, from Spark 4.1.
+        return "number"
+    if is_vector(kind) or isinstance(element, T.NumericType | T.BooleanType):
+        return "vector"
+    fixes = {
+        T.BinaryType: "For images, pass model= and transforms=[DecodeImage()]",
+        T.StringType: "Make a vector of it with CountVectorizer",
+        T.StructType: "Select its fields as columns",
+    }
+    raise TypeError(
+        f"Column '{field.name}' has the type {kind.simpleString()}, which cannot be encoded. "
+        f"{fixes.get(type(element), 'Cast it to a number, a string or an array of numbers')}, or leave it out."
+    )
+
+
+def _is_indexed(field: T.StructField) -> bool:
+    """Bucketizer's output is nominal too, but has an order."""
+    return indexed_count(field) > 0 and not field.metadata["ml_attr"].get("ord")
+
+
+def _check_plain(field: T.StructField) -> None:
+    if not is_vector(field.dataType):
+        wanted = "numbers, arrays, vectors or binary. Without model=, raw columns are encoded"
+        _check_type(
+            field, "With model=, featuresCol", T.NumericType | T.BooleanType | T.ArrayType | T.BinaryType, wanted
+        )
+
+
+def _check_type(field: T.StructField, subject: str, kinds: Any, wanted: str) -> None:
+    if not isinstance(field.dataType, kinds):
+        raise TypeError(
+            f"Column '{field.name}' has the type {field.dataType.simpleString()}. {subject} takes {wanted}."
+        )
+
+
+def _time_zone(df: DataFrame) -> str:
+    """The session's, spelled as Arrow knows it: Spark also takes "PST" and "GMT+8"."""
+    spark: Any = df.sparkSession
+    zones = spark._jvm.org.apache.spark.sql.catalyst.util.DateTimeUtils
+    zone = zones.getZoneId(spark.conf.get("spark.sql.session.timeZone")).normalized().getId()
+    return "UTC" if zone == "Z" else zone

@@ -1,0 +1,119 @@
+"""Adding a model's outputs to a DataFrame, lazily, with nothing but the DataFrame API."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark import TaskContext
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from threadpoolctl import threadpool_limits
+
+from distnn.data.arrow import ColumnRoles, run_by_length
+from distnn.data.batch import Transform
+from distnn.data.local import plain_errors
+from distnn.data.readers import InputShape
+from distnn.data.values import offsets_of
+from distnn.nn.flat import compact, make_meta_model, make_up_model
+from distnn.nn.module import Module
+from distnn.spark.columns import Names, select_columns
+from distnn.spark.shipping import ship_distnn
+from distnn.tabular.encoder import PlainColumns
+from distnn.tabular.model import run_network
+
+Score = Callable[[Sequence[pa.Array]], pa.Array]
+
+
+def predict(
+    df: DataFrame,
+    model: Module,
+    features_col: Names = "features",
+    input_shape: InputShape = None,
+    transform: Sequence[Transform] | None = None,
+    output_col: str = "prediction",
+) -> DataFrame:
+    """`df` with one more column: the model's output for each row, flat, as array<float>. Null features give null.
+
+    It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
+    """
+    roles, inputs = select_columns(df, features_col, input_shape=input_shape)
+    if output_col.lower() in map(str.lower, df.columns):
+        raise ValueError(f"The DataFrame already has a column '{output_col}'. Drop or rename it first.")
+    ship_distnn(df.sparkSession, check=False)
+    steps = list(model.predict_transform if transform is None else transform)
+    score = functools.partial(_score, pack(model, steps), roles)
+    return with_scores(df, inputs, score, T.StructField(output_col, T.ArrayType(T.FloatType())))
+
+
+def with_scores(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
+    """From Spark 4.1 only the inputs go to Python, and only the outputs come back. Before it, whole rows do."""
+    # Spark 4.3 fails in a UDF that reads straight from Parquet, if the rows have a vector or any other UDT.
+    if hasattr(F, "arrow_udf") and '"type":"udt"' not in df.schema.json():
+
+        def distnn_predict(*arrays: pa.Array) -> pa.Array:
+            return score(arrays)
+
+        scores: Any = F.arrow_udf(distnn_predict, output.dataType)  # type: ignore[call-overload]
+        return df.select("*", scores(*inputs).alias(output.name))
+    return _map_whole_rows(df, inputs, score, output)
+
+
+def _map_whole_rows(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
+    count = len(df.columns)
+    names = [f"column{index}" for index in range(count + len(inputs))]  # mapInArrow trips over dots and repeats.
+    kept = [
+        T.StructField(name, field.dataType, field.nullable, field.metadata) for name, field in zip(names, df.schema)
+    ]
+    schema = T.StructType([*kept, T.StructField(names[count], output.dataType)])
+
+    def append_scores(batches: Any) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            yield pa.record_batch([*batch.columns[:count], score(batch.columns[count:])], names=names[: count + 1])
+
+    return df.select("*", *inputs).toDF(*names).mapInArrow(append_scores, schema).toDF(*df.columns, output.name)
+
+
+def pack(model: Module, companion: Any) -> bytes:
+    """The model as it is now, without its gradients, and what else scoring needs."""
+    weights = [parameter.forward for parameter in model.parameters()]
+    return cloudpickle.dumps((make_meta_model(model), weights, companion), protocol=5)
+
+
+@contextlib.contextmanager
+def unpacked(package: bytes) -> Iterator[tuple[Module, Any]]:
+    """What `pack` was given, for a block that uses no more threads than the task has CPUs."""
+    task, contents = TaskContext.get(), _load(package)
+    with threadpool_limits(task.cpus() if task else 1), plain_errors():
+        yield contents
+
+
+@functools.lru_cache(maxsize=2)
+def _load(package: bytes) -> tuple[Module, Any]:
+    """A worker makes a model up once, and keeps it from task to task."""
+    meta, weights, companion = cloudpickle.loads(package)
+    model = make_up_model(meta, weights)
+    compact(model)  # Pickling loses the memory order that the kernels want.
+    return model, companion
+
+
+def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa.Array:
+    table = pa.record_batch(list(arrays), names=roles.names)
+    present = functools.reduce(pc.and_, (table[name].is_valid() for name in roles.features))
+    absent = ~present.to_numpy(zero_copy_only=False)
+    columns = dict(zip(roles.names, (table.filter(present) if absent.any() else table).columns))
+    with unpacked(package) as (model, transform):
+        encoder = PlainColumns(roles.features, roles.shapes, transform)
+        run = functools.partial(run_network, model, encoder, origin=roles.origin)
+        outputs = run_by_length(columns, dict(zip(roles.features, roles.shapes)), run)
+    is_ragged, sizes = outputs.dtype == object, np.zeros(len(absent), np.int64)
+    sizes[~absent] = list(map(len, outputs)) if is_ragged else outputs.shape[1]
+    values = pa.array(np.concatenate(outputs) if is_ragged else outputs.ravel())
+    return pa.ListArray.from_arrays(pa.array(offsets_of(sizes), pa.int32()), values, mask=pa.array(absent))

@@ -1,0 +1,240 @@
+"""From any input to one shard for each replica, kept on the executors' disks.
+
+Data on the cluster takes two jobs. The first checks and keys the rows and shuffles them into key ranges; the second
+sorts each range and shuffles the rows on to their replicas. The driver sees only counts.
+
+Sending large objects to chosen partitions, at the cost of one pickling and no more.
+
+`RDD.partitionBy` would hold whole lists of them in memory, and could not follow `mapInArrow` without a second Python
+stage. So this calls the same JVM classes as it does, which take byte strings that alternate: a partition, an object.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark import RDD, SparkContext, StorageLevel, TaskContext
+from pyspark.serializers import AutoBatchedSerializer, CPickleSerializer, pack_long
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import BinaryType, StructType
+
+from distnn.data.arrow import pack_batches
+from distnn.data.byte_source import RecordFile
+from distnn.data.columns import DataError
+from distnn.data.local import LocalRows, plain_errors, read_rows
+from distnn.data.ranking import SORT_BYTES, Survey, deal, deal_range
+from distnn.data.readers import InputShape, pack_records, pack_samples, record_files
+from distnn.data.shards import Piece
+from distnn.data.summary import Packed, Summary, finish
+from distnn.spark.columns import Names, select_columns
+
+Addressed = Iterable[tuple[int, Any]]
+
+_PARTITIONER_ID = 0x64697374  # The same for all, so that a union of two results keeps their partitions.
+_RECORD = StructType().add("record", BinaryType())
+
+
+class Shuffles:
+    """Makes shuffles, and deletes their files on request, where Spark would wait for a garbage collection."""
+
+    def __init__(self, context: SparkContext) -> None:
+        self._context: Any = context
+        self._ids: list[int] = []
+
+    def from_rdd(self, rdd: RDD, address: Callable[[int, Iterable[Any]], Addressed], partitions: int) -> RDD:
+        """Deliver what `address(index, elements)` makes of each partition. The order of arrival is not fixed."""
+        records: Any = rdd.mapPartitionsWithIndex(lambda index, elements: _records(address(index, elements)))
+        records._bypass_serializer = True
+        return self._deliver(records._jrdd, partitions)
+
+    def from_frame(self, df: DataFrame, address: Callable[[Iterable[Any]], Addressed], partitions: int) -> RDD:
+        """The same, from the Arrow batches of each partition of a DataFrame."""
+        records: Any = df.mapInArrow(lambda batches: map(_one_cell, _records(address(batches))), _RECORD)
+        as_bytes = getattr(records._jdf, "as")(self._context._jvm.org.apache.spark.sql.Encoders.BINARY())
+        return self._deliver(as_bytes.toJavaRDD(), partitions)
+
+    def delete(self) -> None:
+        cleaner = self._context._jsc.sc().cleaner()
+        while self._ids and cleaner.isDefined():
+            cleaner.get().doCleanupShuffle(self._ids.pop(), False)
+
+    def _deliver(self, records: Any, partitions: int) -> RDD:
+        jvm = self._context._jvm
+        pairs = jvm.PairwiseRDD(records.rdd()).asJavaPairRDD()
+        shuffled = pairs.partitionBy(jvm.PythonPartitioner(partitions, _PARTITIONER_ID))
+        self._ids.append(shuffled.rdd().dependencies().head().shuffleId())
+        return RDD(jvm.PythonRDD.valueOfPair(shuffled), self._context, AutoBatchedSerializer(CPickleSerializer()))
+
+
+def materialize(rdd: Any) -> None:
+    """Compute every partition, without passing any through Python."""
+    rdd._jrdd.count()
+
+
+def _records(addressed: Addressed) -> Iterator[bytes]:
+    for partition, element in addressed:
+        yield pack_long(partition)
+        yield pickle.dumps([element], protocol=5)
+
+
+def _one_cell(record: bytes) -> pa.RecordBatch:
+    buffers = [None, pa.py_buffer(np.array([0, len(record)], np.int32)), pa.py_buffer(record)]
+    return pa.record_batch([pa.Array.from_buffers(pa.binary(), 1, buffers)], names=["record"])
+
+
+Reader = Callable[..., Iterable[Packed]]  # From a partition's elements, and `source`, its name for errors.
+
+
+@dataclass(frozen=True)
+class ShardedRows:
+    """`rdd` has the `Piece`s of replica `i`, at least one, in partition `i`. A `ShardLoader` makes shards of them.
+
+    The union of two such RDDs, for the same number of replicas, has both shards of replica `i` in its partition `i`.
+    """
+
+    rdd: RDD
+    summary: Summary
+    replicas: int
+    _cleanup: ExitStack
+
+    def release(self) -> None:
+        """Free the executors' disks."""
+        self._cleanup.close()
+
+
+def ingest(
+    spark: SparkSession,
+    data: Any,
+    replicas: int,
+    name: str = "training",
+    features_col: Names = "features",
+    label_col: Names | None = "label",
+    weight_col: str | None = None,
+    input_shape: InputShape = None,
+) -> ShardedRows:
+    """Shard a DataFrame, an RDD of `TensorSample`, a pair of byte sources, or what `read_rows` takes.
+
+    A fault in the rows is a ValueError here. `name` goes into such errors, and onto each piece.
+    """
+    if weight_col is not None and not isinstance(data, DataFrame):
+        raise ValueError(f"weight_col is for a DataFrame, but the {name} data is not one. Pass (x, y, weights).")
+    context = spark.sparkContext
+    sharder = _Sharder(context, Shuffles(context), replicas, name)
+    with ExitStack() as cleanup, plain_errors(name):
+        cleanup.callback(sharder.shuffles.delete)
+        if isinstance(data, DataFrame):
+            summary, pieces = sharder.from_frame(data, features_col, label_col, weight_col, input_shape)
+        elif isinstance(data, RDD):
+            summary, pieces = sharder.from_rdd(data, partial(pack_samples, input_shape=input_shape))
+        elif files := record_files(data, name):
+            summary, pieces = sharder.from_records(files, input_shape)
+        else:
+            summary, pieces = sharder.from_driver(read_rows(data, name, input_shape))
+        cleanup.callback(pieces.persist(StorageLevel.DISK_ONLY).unpersist)
+        materialize(pieces)
+        return ShardedRows(pieces, summary, replicas, cleanup.pop_all())
+
+
+def spill_folder() -> str | None:
+    """In a task, the executor's own scratch folder, which is often far larger than /tmp."""
+    folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
+    return folders[os.getpid() % len(folders)] or None
+
+
+@dataclass(frozen=True)
+class _Sharder:
+    """There are as many key ranges as replicas. The first shuffle has one more partition, for the surveys."""
+
+    context: Any
+    shuffles: Shuffles
+    replicas: int
+    name: str
+
+    def from_frame(self, df: DataFrame, *selection: Any) -> tuple[Summary, RDD]:
+        if df.isStreaming:
+            raise ValueError(f"The {self.name} data is a stream, which has no end. Write it to a table first.")
+        roles, columns = select_columns(df, *selection)
+        scatter = partial(_scatter, partial(pack_batches, roles=roles), self.replicas, self.name)
+        return self._rank(self.shuffles.from_frame(df.select(columns), scatter, self.replicas + 1))
+
+    def from_rdd(self, rdd: RDD, read: Reader) -> tuple[Summary, RDD]:
+        scatter = partial(_scatter, read, self.replicas, self.name)
+        return self._rank(self.shuffles.from_rdd(rdd, lambda _, elements: scatter(elements), self.replicas + 1))
+
+    def from_records(self, files: tuple[RecordFile, RecordFile], input_shape: InputShape) -> tuple[Summary, RDD]:
+        ends = [len(files[0]) * part // self.replicas for part in range(self.replicas + 1)]
+
+        def read(parts: Iterable[range], source: str) -> Iterator[Packed]:
+            for records in parts:
+                yield from pack_records(files, records, input_shape)
+
+        return self.from_rdd(self.context.parallelize(list(map(range, ends, ends[1:])), self.replicas), read)
+
+    def from_driver(self, rows: LocalRows) -> tuple[Summary, RDD]:
+        """Rows that the driver holds are ranked there, and need only the second shuffle."""
+        size, heap = rows.block.nbytes, self.context._jvm.Runtime.getRuntime().maxMemory()
+        if size > heap // 2:
+            raise ValueError(
+                f"The {self.name} data takes {size / 2**20:,.0f} MiB, over half of the driver's JVM, which must hold "
+                f"it. Set spark.driver.memory to at least {3 * size // 2**30 + 1}g, or read the data as a DataFrame."
+            )
+        step = rows.block.rows_in(SORT_BYTES)
+        groups = [
+            list(deal(self.name, rows.block, rows.order[rank : rank + step], rank, self.replicas))
+            for rank in range(0, len(rows.order), step)
+        ]
+        groups[0] += [Piece(self.name, replica) for replica in range(self.replicas)]
+        source = self.context.parallelize(groups, len(groups))
+        pieces = self.shuffles.from_rdd(source, lambda _, held: _by_replica(chain.from_iterable(held)), self.replicas)
+        return rows.summary, pieces
+
+    def _rank(self, ranges: RDD) -> tuple[Summary, RDD]:
+        [survey] = self.context.runJob(ranges, _add_surveys, [self.replicas])
+        if isinstance(survey, DataError):
+            raise survey
+        survey.summary = finish(survey.summary, self.name)
+        return survey.summary, self.shuffles.from_rdd(ranges, partial(_deal, survey, self.replicas), self.replicas)
+
+
+def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> Addressed:
+    """A fault in the rows travels in the survey's place, so that Spark neither retries it nor wraps it in a trace."""
+    task, survey = TaskContext.get(), Survey()
+    source = f"partition {task.partitionId() if task else 0} of the {name} data"
+    try:
+        yield from survey.scatter(read(elements, source=source), ranges)
+    except DataError as error:
+        yield ranges, error
+    else:
+        yield ranges, survey
+
+
+def _add_surveys(surveys: Iterable[Survey | DataError]) -> list[Survey | DataError]:
+    total, errors = Survey(), []
+    for survey in surveys:
+        try:
+            if isinstance(survey, DataError):
+                raise survey
+            total.merge(survey)
+        except DataError as error:
+            errors.append(error)
+    return [min(errors, key=str) if errors else total]
+
+
+def _deal(survey: Survey, replicas: int, index: int, elements: Iterable[Any]) -> Addressed:
+    if index == replicas:
+        list(elements)  # A worker that leaves input unread is not reused.
+        return ()
+    return _by_replica(deal_range(elements, index, replicas, survey, replicas, spill_folder()))
+
+
+def _by_replica(pieces: Iterable[Piece]) -> Addressed:
+    return ((piece.replica, piece) for piece in pieces)

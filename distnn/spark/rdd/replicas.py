@@ -1,0 +1,105 @@
+"""Sending a model to the executors: its skeleton, its constants and its weights, each apart.
+
+Fetching untrained state, such as batch norm's statistics, from the replicas in an RDD.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from pyspark import RDD, Broadcast, SparkContext
+
+from distnn.formats.pickles import deserialize
+from distnn.kernels.memory import Array
+from distnn.nn.module import Module
+from distnn.train.config import whole_number
+from distnn.train.replica import Blueprint, Cache
+from distnn.train.state import average
+
+Span = tuple[int, int, int]  # An array's place in the list, and a range of its elements.
+
+
+def set_extra_parameters_from_model_rdd(models: RDD, model: Module, max_size: int = 500_000_000) -> None:
+    """Sets the extra parameters of `model`, in place, to their average over the replicas in `models`.
+
+    `models` holds `Cache` records or Modules. With fewer than `max_size` elements in a replica, one job fetches them
+    all. Otherwise each array comes alone, in pieces of at most `max_size`. The result is the same, and after an error
+    `model` is unchanged.
+    """
+    max_size = whole_number("max_size", max_size, 1)
+    targets = model.extra_parameters()
+    shapes = [target.shape for target in targets]
+    averages = [np.empty(target.size, target.dtype) for target in targets]
+    for spans in fetches([target.size for target in targets], max_size):
+        found = models.mapPartitionsWithIndex(partial(_cut, spans, shapes)).collect()
+        found.sort(key=lambda replica: replica[0])
+        if not found:
+            raise ValueError("The RDD holds no replicas to take extra parameters from.")
+        for _, own_shapes, _ in found:
+            if own_shapes != shapes:
+                raise ValueError(
+                    f"The model has {len(shapes)} extra parameters, of shapes {shapes}, "
+                    f"but a replica has {len(own_shapes)}, of shapes {own_shapes}."
+                )
+        for (place, start, stop), pieces in zip(spans, zip(*(pieces for _, _, pieces in found))):
+            averages[place][start:stop] = average(pieces)
+    for target, flat in zip(targets, averages):
+        target[...] = flat.reshape(target.shape)
+
+
+def fetches(sizes: list[int], max_size: int) -> list[list[Span]]:
+    """What each job fetches."""
+    if sizes and sum(sizes) < max_size:
+        return [[(place, 0, size) for place, size in enumerate(sizes)]]
+    return [
+        [(place, start, min(start + max_size, size))]
+        for place, size in enumerate(sizes)
+        for start in range(0, size, max_size)
+    ]
+
+
+def _cut(
+    spans: list[Span], shapes: list[tuple[int, ...]], partition: int, records: Iterable[Any]
+) -> Iterator[tuple[tuple[int, ...], list[tuple[int, ...]], list[Array]]]:
+    """For each replica: its place in the sum, its shapes, and its pieces."""
+    for position, record in enumerate(records):
+        for index, replica in record.replicas.items() if isinstance(record, Cache) else [(0, record)]:
+            extras = replica.extra_parameters()
+            own_shapes = [array.shape for array in extras]
+            pieces = [extras[place].reshape(-1)[start:stop] for place, start, stop in spans if own_shapes == shapes]
+            yield (index, partition, position), own_shapes, pieces
+
+
+@dataclass(frozen=True)
+class ModelBroadcast:
+    """A worker keeps a broadcast's value from task to task, so nothing that `value` gives may be written to."""
+
+    code: Broadcast
+    arrays: Broadcast
+
+    @classmethod
+    def send(cls, context: SparkContext, blueprint: Blueprint, settings: Any, weights: Any) -> ModelBroadcast:
+        """`settings` may hold the user's functions and classes. `weights` is the flat array, or a snapshot."""
+        try:
+            # A broadcast pickles by reference, which loses what `__main__` or a notebook defines.
+            code = cloudpickle.dumps((blueprint.skeleton, settings))
+        except Exception as error:  # pyspark, py4j and PyTorch each refuse with an error of their own.
+            raise TypeError(
+                f"The model, loss, optimizer, metrics and transforms go to the executors, but one cannot be pickled: "
+                f"{error}. They must not refer to the Spark session, a DataFrame, a lock or an open file."
+            ) from error
+        return cls(context.broadcast(code), context.broadcast((blueprint.consts, weights)))
+
+    def value(self) -> tuple[Blueprint, Any, Any]:
+        skeleton, settings = deserialize(self.code.value)
+        consts, weights = self.arrays.value
+        return Blueprint(skeleton, consts), settings, weights
+
+    def destroy(self) -> None:
+        self.code.destroy()
+        self.arrays.destroy()

@@ -1,0 +1,190 @@
+"""A saved stage's contents: a versioned JSON description, its checksum, and a model file.
+
+They are the rows (name, part, content) of a Parquet table in the stage's folder `data`. So Spark writes and reads them
+wherever it keeps its own models, and pyarrow reads them without Spark.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from xxhash import xxh3_128_digest
+
+from distnn import storage
+from distnn.data.batch import Transform
+from distnn.formats import model_file
+from distnn.formats.description import STOCK_TRANSFORMS
+from distnn.nn.module import Module
+from distnn.pytorch.module import TorchModule
+from distnn.tabular.encoder import Encoder, PlainColumns, TableEncoder
+from distnn.tabular.encodings import ENCODINGS, Scale, digests
+from distnn.tabular.model import FittedStage
+from distnn.tabular.targets import Classes, Quantity
+
+Part = tuple[str, int, bytes]
+
+VERSION = 2
+FOLDER = "data"
+SCHEMA = pa.schema([("name", pa.string()), ("part", pa.int32()), ("content", pa.binary())])
+
+_DESCRIPTION, _CHECKSUM, _NETWORK = "stage.json", "stage.xxh3", "network.safetensors"
+_PART_BYTES = 4 << 20
+_TARGETS = {kind.__name__: kind for kind in (Classes, Quantity)}
+
+
+def load_stage(path: storage.Location) -> FittedStage:
+    """The fitted `NeuralClassifier` or `NeuralRegressor` that was saved at `path`. It needs neither Spark nor Java.
+
+    As for `distnn.load`, your own `Module` classes must be imported first.
+    """
+    folder, parts = storage.join(path, FOLDER), []
+    if not storage.is_folder(path) and not storage.is_file(path):
+        raise FileNotFoundError(f"There is no saved stage at '{storage.without_credentials(path)}'.")
+    with loading(path):
+        if not storage.is_folder(folder):
+            raise ValueError(
+                f"it has no folder '{FOLDER}'. Give the folder of one fitted stage, such as stages/0_* in a saved "
+                "Pipeline or bestModel in a CrossValidator. A model file is read by distnn.load"
+            )
+        for name in storage.list_files(folder):
+            if name.endswith(".parquet") and name[0] not in "._":
+                content = pa.BufferReader(storage.read_bytes(storage.join(folder, name)))
+                parts += _rows(content)
+        return stage_from(*unpack(parts))
+
+
+def save_stage(stage: FittedStage, path: storage.Location) -> None:
+    """Writes what `load_stage` reads, without Spark's metadata."""
+    table = pa.table(list(map(list, zip(*parts_of(stage)))), schema=SCHEMA)
+    with storage.write_atomically(storage.join(storage.join(path, FOLDER), "part-0.parquet")) as file:
+        pq.write_table(table, file)
+
+
+@contextlib.contextmanager
+def loading(path: storage.Location) -> Iterator[None]:
+    """In this block, the text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
+    try:
+        try:
+            yield
+        except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
+            raise ValueError(f"it is damaged ({type(error).__name__}: {str(error)[:200]})") from error
+    except ValueError as error:
+        raise ValueError(f"Cannot load '{storage.without_credentials(path)}', as {str(error).rstrip('.')}.") from error
+
+
+def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
+    files = {_DESCRIPTION: json.dumps({"version": VERSION, **description}, separators=(",", ":")).encode()}
+    files[_CHECKSUM] = xxh3_128_digest(files[_DESCRIPTION])  # The model file has its own.
+    if isinstance(network, TorchModule):
+        raise TypeError(
+            "Cannot save a stage that holds a TorchModule, whose network is code. Save the weights with "
+            "distnn.save(model.network, path), load them with distnn.load(path, module=...), and score with "
+            "SparkTrainer.predict. A classifier's outputs are in the order of model.labels."
+        )
+    if network is not None:
+        files[_NETWORK] = model_file.to_bytes(network)
+    return [
+        (name, part, content[start : start + _PART_BYTES])
+        for name, content in files.items()
+        for part, start in enumerate(range(0, len(content), _PART_BYTES))
+    ]
+
+
+def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
+    """The description, and the network or None."""
+    files: dict[str, io.BytesIO] = {}
+    for name, _, content in sorted(parts):
+        files.setdefault(name, io.BytesIO()).write(content)
+    if _DESCRIPTION not in files:
+        raise ValueError("it is not one of distnn's stages, or was not saved to the end")
+    description = json.loads(files[_DESCRIPTION].getvalue())
+    if description["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"it has format version {description['version']!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
+        )
+    if xxh3_128_digest(files[_DESCRIPTION].getvalue()) != files[_CHECKSUM].getvalue():
+        raise ValueError("it is damaged (its checksum does not match)")
+    if description["version"] == 1:
+        _migrate_categories(description.get("encoder", {}).get("encodings", []))
+    return description, model_file.from_file(io.BytesIO(files[_NETWORK].getvalue())) if _NETWORK in files else None
+
+
+def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
+    """Version 1 listed the rare values after those with an embedding."""
+    for each in encodings:
+        if each["kind"] == "Category":
+            values, learned = each["values"], each.pop("learned")
+            each |= {"values": values[:learned], "rare": digests(values[learned:]) if each.pop("complete") else None}
+
+
+def parts_of(stage: FittedStage, **more: Any) -> list[Part]:
+    description = {
+        "features": stage.features,
+        "history": stage.history,
+        "encoder": _describe_encoder(stage._encoder),
+        "target": _tagged(stage._target),
+        "output_cols": stage._output_cols,
+        "handle_invalid": stage._handle_invalid,
+    }
+    return pack(description | more, stage.network)
+
+
+def stage_from(saved: dict[str, Any], network: Module | None) -> FittedStage:
+    if "encoder" not in saved:
+        raise ValueError("it is an estimator. Save the model that its `fit` returns")
+    if network is None:
+        raise ValueError("it is damaged (its network is missing)")
+    encoder, target = _rebuild_encoder(saved["encoder"]), _untagged(_TARGETS, saved["target"])
+    settings = saved["output_cols"], saved["handle_invalid"]
+    return FittedStage(network, saved["features"], saved["history"], encoder, target, *settings)
+
+
+def describe_transforms(transforms: Sequence[Transform]) -> list[dict[str, Any]]:
+    for transform in transforms:
+        if type(transform) not in STOCK_TRANSFORMS.values():
+            raise TypeError(
+                f"Cannot save the transform {transform!r}: a saved stage holds no code, so only the stock ones "
+                f"({', '.join(STOCK_TRANSFORMS)}). Make it a layer of the model, or apply it to the DataFrame first."
+            )
+    return [{"kind": type(transform).__name__, **vars(transform)} for transform in transforms]
+
+
+def rebuild_transforms(described: list[dict[str, Any]]) -> list[Transform]:
+    return [_untagged(STOCK_TRANSFORMS, each) for each in described]
+
+
+def _describe_encoder(encoder: Encoder) -> dict[str, Any]:
+    if isinstance(encoder, TableEncoder):
+        return {"encodings": list(map(_tagged, encoder.encodings))}
+    return {"names": encoder.names, "shapes": encoder.shapes, "transforms": describe_transforms(encoder.transforms)}
+
+
+def _rebuild_encoder(saved: dict[str, Any]) -> Encoder:
+    if "encodings" in saved:
+        encodings = [each | {"scales": [Scale(**scale) for scale in each["scales"]]} for each in saved["encodings"]]
+        return TableEncoder([_untagged(ENCODINGS, each) for each in encodings])
+    shapes = [shape if shape is None else tuple(shape) for shape in saved["shapes"]]
+    return PlainColumns(saved["names"], shapes, rebuild_transforms(saved["transforms"]))
+
+
+def _tagged(record: Any) -> dict[str, Any]:
+    return {"kind": type(record).__name__, **asdict(record)}
+
+
+def _untagged(kinds: dict[str, Any], saved: dict[str, Any]) -> Any:
+    return kinds[saved["kind"]](**{name: value for name, value in saved.items() if name != "kind"})
+
+
+def _rows(content: pa.BufferReader) -> list[Part]:
+    try:
+        table = pq.ParquetFile(content).read()
+    except (pa.ArrowInvalid, OSError) as error:
+        raise ValueError(f"it is damaged ({error})") from None
+    return list(zip(*table.to_pydict().values())) if table.column_names == SCHEMA.names else []

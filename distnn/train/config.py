@@ -1,0 +1,84 @@
+"""The settings that decide a run's bits, and the length of one fit."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from distnn.data.batch import Transform
+from distnn.metrics import Metric
+from distnn.nn.loss import Loss
+from distnn.optim.optimizer import Optimizer
+from distnn.optim.updater import Updater
+from distnn.train.replica import Blueprint
+from distnn.train.state import Position
+
+MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh another core.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    loss: Loss
+    optimizer: Optimizer
+    batch_size: int
+    seed: int
+    metrics: list[Metric]
+    transform: list[Transform]
+    augment: list[Transform]
+    clip_grad_norm: float | None
+    clip_grad_value: float | None
+    padding: tuple[int, ...] = ()  # The value for each feature that the model ignores, once a trial has found it.
+
+    def updater(self, blueprint: Blueprint) -> Updater:
+        return self.optimizer.bind(blueprint.segments, self.clip_grad_norm, self.clip_grad_value, len(blueprint.widths))
+
+    def default_replicas(self, cores: int) -> int:
+        return max(1, min(cores, self.batch_size // MIN_ROWS_PER_REPLICA))
+
+    @property
+    def score_names(self) -> list[str]:
+        return ["loss", *(metric.name for metric in self.metrics)]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every task of a fit is to do."""
+
+    recipe: Recipe
+    replicas: int
+    epochs: int
+    steps_per_epoch: int
+    total_steps: int
+    checkpoint_every: int | None
+
+    def has_work(self, position: Position, until: int) -> bool:
+        """Returns whether steps are left before the step `until`, or an epoch's steps are done but not its record."""
+        return position.step < until or position.step_in_epoch == self.steps_per_epoch
+
+    def is_checkpoint_step(self, step: int) -> bool:
+        return self.checkpoint_every is not None and step % self.checkpoint_every == 0
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {value}.")
+    return int(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list of what was given: nothing, one item or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def transform_list(name: str, value: Any) -> list[Transform]:
+    transforms = as_list(value)
+    for transform in transforms:
+        if isinstance(transform, type) or not callable(transform):
+            raise TypeError(
+                f"{name} takes functions f(batch, rng), or objects such as Normalize(...), not {transform!r}."
+            )
+    return transforms
