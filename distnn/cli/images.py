@@ -13,7 +13,8 @@ import distnn
 from distnn import data, models
 from distnn.cli.choices import Choices
 from distnn.cli.read import Source
-from distnn.data.values import FULL_SCALE, scale_bytes
+from distnn.data.images import cifar, mnist
+from distnn.data.values import scale_bytes
 from distnn.spark.images import read_image_folder
 from distnn.spark.shipping import ship_distnn
 
@@ -46,9 +47,11 @@ def read_images(spark: SparkSession, source: Source, training: bool, labelled: b
         if labelled and "class_name" not in frame.columns:
             raise ValueError(f"{source.place} has no classes. Put each class's images in a subfolder of its name.")
         return frame.drop("label").withColumnRenamed("class_name", "label")
-    images, labels = (data.load_mnist if source.format == "idx" else data.load_cifar10)(source.path)[not training]
-    header = _header(images.shape[1:])
-    files = (header + np.rint(image.transpose(1, 2, 0) * FULL_SCALE).astype(np.uint8).tobytes() for image in images)
+    if source.format == "idx":
+        images, labels = mnist.read_split(source.path, "train" if training else "test")
+    else:
+        images, labels = cifar.read_split(source.path, cifar.TRAIN_FILES if training else cifar.TEST_FILES)
+    files = (_header(image.shape) + image.transpose(1, 2, 0).tobytes() for image in images)
     rows = list(zip(range(len(labels)), labels.tolist(), files))
     return spark.createDataFrame(rows, "index long, label long, features binary")
 

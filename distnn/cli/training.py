@@ -22,6 +22,7 @@ from distnn.cli.read import Source, Table, find_source, read_table
 from distnn.cli.session import start_spark
 from distnn.cli.typed import family_of, with_types
 from distnn.spark import NeuralClassifier, NeuralRegressor
+from distnn.spark.ml.estimators import fit_model
 from distnn.tabular.statistics import time_unit
 
 logger = logging.getLogger("distnn")
@@ -68,13 +69,12 @@ def _fit(job: _Job, choices: Choices) -> Any:
         if job.classes is not None:
             index = labels.class_index(validation, label, job.classes, "The validation data")
             validation = validation.withColumn(label, F.array(*map(F.lit, job.classes))[index])
-        rows = rows.withColumn(_HELD_OUT, F.lit(False))
-        rows = rows.unionByName(validation.withColumn(_HELD_OUT, F.lit(True)), allowMissingColumns=True)
+        if "path" in rows.columns and "path" not in validation.columns:
+            validation = validation.withColumn("path", F.lit(None).cast("string"))
         params["validationIndicatorCol"] = _HELD_OUT
     stage = NeuralRegressor(**params) if job.classes is None else NeuralClassifier(**params)
-    stage._only_seen_labels = "model" not in params  # type: ignore[union-attr]
     try:
-        return stage.fit(rows)
+        return fit_model(stage, rows, validation, seen_labels_only="model" not in params)
     except ValueError as error:
         raise ValueError(str(error).replace("categoricalCols", "--categorical")) from error
 

@@ -52,12 +52,17 @@ class Classes:
             numbers = list(range(max(numbers[-1] + 1, least_count, 2)))
         return cls(name, list(map(kind, numbers)))
 
+    @cached_property
+    def spellings(self) -> dict[str, list[Any]]:
+        """The labels, grouped by `text_forms.fold`, so that "Yes." and "yes" are together."""
+        groups = defaultdict(list)
+        for value in self.values:
+            groups[text_forms.fold(str(value))].append(value)
+        return dict(groups)
+
     def check_spellings(self) -> None:
         """Two spellings of one label would share its rows, and a rarer class could then outvote both."""
-        spellings = defaultdict(list)
-        for value in self.values:
-            spellings[text_forms.fold(str(value))].append(value)
-        if alike := next((each for each in spellings.values() if len(each) > 1), None):
+        if alike := next((each for each in self.spellings.values() if len(each) > 1), None):
             raise DataError(
                 f"Column '{self.name}' has the labels {', '.join(map(repr, alike[:10]))}, which look like one class. "
                 "Spell them in one way or, if they are different classes, list it in categoricalCols."

@@ -25,11 +25,12 @@ Split = tuple[np.ndarray, np.ndarray]
 
 def load_cifar10(folder: storage.Location) -> tuple[Split, Split]:
     """`(x, y), (x_test, y_test)`: float32 RGB images `(N, 3, 32, 32)` in [0, 1], and int64 labels from 0 to 9."""
-    (x, y), (x_test, y_test) = _read(folder, TRAIN_FILES), _read(folder, TEST_FILES)
+    (x, y), (x_test, y_test) = read_split(folder, TRAIN_FILES), read_split(folder, TEST_FILES)
     return (scale_bytes(x), y), (scale_bytes(x_test), y_test)
 
 
-def _read(folder: storage.Location, names: Sequence[str]) -> Split:
+def read_split(folder: storage.Location, names: Sequence[str]) -> Split:
+    """Reads the images of these files as uint8 `(N, 3, 32, 32)`, and their labels."""
     folder = storage.without_credentials(folder)
     unpacked = storage.join(folder, _ARCHIVE_FOLDER)
     if not storage.is_file(storage.join(folder, names[0])) and storage.is_folder(unpacked):
@@ -100,12 +101,12 @@ class Cifar10DataLoader:
     @staticmethod
     def load_train(dir: storage.Location) -> list[ByteRecord]:
         """The training records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
-        return _byte_records(*_read(dir, TRAIN_FILES))
+        return _byte_records(*read_split(dir, TRAIN_FILES))
 
     @staticmethod
     def load_test(dir: storage.Location) -> list[ByteRecord]:
         """The test records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
-        return _byte_records(*_read(dir, TEST_FILES))
+        return _byte_records(*read_split(dir, TEST_FILES))
 
     @classmethod
     def load_train_data(cls, dir: storage.Location, seed: int = 0) -> AugmentedImages:
@@ -115,14 +116,14 @@ class Cifar10DataLoader:
             RandomHorizontalFlip(),
             RandomCrop(SIDE, padding=4),
         ]
-        return AugmentedImages(_read(dir, TRAIN_FILES), transforms, seed)
+        return AugmentedImages(read_split(dir, TRAIN_FILES), transforms, seed)
 
     @classmethod
     def load_test_data(
         cls, dir: storage.Location, mean: Sequence[float] = train_mean, std: Sequence[float] = train_std
     ) -> list[LabeledImage]:
         """The test images, normalised as the training images are."""
-        return list(AugmentedImages(_read(dir, TEST_FILES), [Normalize(mean, std)], seed=0))
+        return list(AugmentedImages(read_split(dir, TEST_FILES), [Normalize(mean, std)], seed=0))
 
 
 def _byte_records(images: np.ndarray, labels: np.ndarray) -> list[ByteRecord]:

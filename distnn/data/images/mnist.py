@@ -30,16 +30,17 @@ def load_mnist(folder: storage.Location) -> tuple[Split, Split]:
     folder = storage.without_credentials(folder)
     if not storage.is_folder(folder):
         raise FileNotFoundError(f"'{folder}' is not a folder. Pass the one that holds train-images-idx3-ubyte.gz.")
-    train, test = _load_split(folder, "train"), _load_split(folder, "test")
+    train, test = read_split(folder, "train"), read_split(folder, "test")
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ValueError(
             f"In '{folder}' the training images have shape {train[0].shape[2:]}, "
             f"but the test images have {test[0].shape[2:]}."
         )
-    return train, test
+    return (scale_bytes(train[0]), train[1]), (scale_bytes(test[0]), test[1])
 
 
-def _load_split(folder: storage.Location, split: str) -> Split:
+def read_split(folder: storage.Location, split: str) -> Split:
+    """Reads the "train" or "test" images as uint8 `(N, 1, H, W)`, and their labels."""
     image_file, label_file = _find(folder, split, "images"), _find(folder, split, "labels")
     images, labels = read_idx(image_file), read_idx(label_file)
     if images.ndim != 3 or images.dtype != np.uint8:
@@ -52,7 +53,7 @@ def _load_split(folder: storage.Location, split: str) -> Split:
         )
     if len(images) != len(labels):
         raise ValueError(f"'{image_file}' holds {len(images)} images, but '{label_file}' holds {len(labels)} labels.")
-    return scale_bytes(images[:, None]), labels.astype(np.int64)
+    return images[:, None], labels.astype(np.int64)
 
 
 def _find(folder: storage.Location, split: str, kind: str) -> str:

@@ -32,12 +32,6 @@ class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
         """Sets any of the constructor's arguments."""
         return self._set(**params)
 
-    def _model_of(self, kind: type, df: DataFrame) -> Any:
-        df = as_training_rows(self.getModel(), df)
-        model = kind(*fit_stage(self, df, classifies=kind is NeuralClassifierModel))
-        remember_classes(model.network, df)
-        return self._copyValues(model._resetUid(self.uid))
-
     def write(self) -> StageWriter:
         steps = {name: stage_format.describe_transforms(self._value(name) or []) for name in _STEPS}
         return StageWriter(self, stage_format.pack(steps, self.getModel()), aside=("model", *_STEPS))
@@ -59,8 +53,6 @@ class NeuralClassifier(NeuralEstimator, ClassifierParams):
     Without `model`, it encodes the columns of `featuresCol` and builds a network for them. With one, it trains a copy,
     which takes each column as an input and returns a logit for each class. `explainParams()` describes every argument.
     """
-
-    _only_seen_labels = False  # For the command, where the labels 1 and 2 are two classes, and not MLlib's three.
 
     @keyword_only
     def __init__(
@@ -99,7 +91,7 @@ class NeuralClassifier(NeuralEstimator, ClassifierParams):
         self.setParams(**self._input_kwargs)
 
     def _fit(self, dataset: DataFrame) -> NeuralClassifierModel:
-        return self._model_of(NeuralClassifierModel, dataset)
+        return fit_model(self, dataset)
 
 
 class NeuralRegressor(NeuralEstimator):
@@ -137,4 +129,18 @@ class NeuralRegressor(NeuralEstimator):
         self.setParams(**self._input_kwargs)
 
     def _fit(self, dataset: DataFrame) -> NeuralRegressorModel:
-        return self._model_of(NeuralRegressorModel, dataset)
+        return fit_model(self, dataset)
+
+
+def fit_model(
+    stage: NeuralEstimator, df: DataFrame, validation: DataFrame | None = None, seen_labels_only: bool = False
+) -> Any:
+    """Fits an estimator. With `validation`, all of `df` is trained on, and no indicator column is read.
+
+    With `seen_labels_only`, the labels 1 and 2 are two classes, where MLlib would count three.
+    """
+    classifies, df = isinstance(stage, NeuralClassifier), as_training_rows(stage.getModel(), df)
+    kind = NeuralClassifierModel if classifies else NeuralRegressorModel
+    model = kind(*fit_stage(stage, df, classifies, validation, seen_labels_only))
+    remember_classes(model.network, df)
+    return stage._copyValues(model._resetUid(stage.uid))

@@ -38,15 +38,24 @@ _FOR_OWN_NETWORKS = ("inputShape", "transforms", "augment")
 _SET_BY_PARAMS = {"batch_size", "replicas", "seed", "transform", "augment", "checkpoint_dir"}
 
 
-def fit_stage(stage: Any, df: DataFrame, classifies: bool) -> tuple[FittedStage, History]:
+def fit_stage(
+    stage: Any, df: DataFrame, classifies: bool, validation: DataFrame | None = None, seen_labels_only: bool = False
+) -> tuple[FittedStage, History]:
     _check_settings(stage, df)
     roles, output_cols = table_roles(df, stage, classifies), stage._output_cols()
+    if validation is not None:
+        return _fit(stage, df, validation, roles, output_cols, seen_labels_only)
     with split_validation(df, roles, stage.getValidationIndicatorCol()) as (training, validation):
-        return _fit(stage, training, validation, roles, output_cols)
+        return _fit(stage, training, validation, roles, output_cols, seen_labels_only)
 
 
 def _fit(
-    stage: Any, training: DataFrame, validation: DataFrame | None, roles: TableRoles, output_cols: dict[str, str]
+    stage: Any,
+    training: DataFrame,
+    validation: DataFrame | None,
+    roles: TableRoles,
+    output_cols: dict[str, str],
+    seen_labels_only: bool,
 ) -> tuple[FittedStage, History]:
     classifies = roles.label_kind == "category"
     with plain_errors():
@@ -56,7 +65,9 @@ def _fit(
         everything = found
         if validation is not None:
             everything = found.merge(stage_rows.survey(validation, roles, "validation"))
-        target = _classes(stage, training, roles, everything) if classifies else _quantity(stage, roles, found)
+        target = (
+            _classes(training, roles, everything, seen_labels_only) if classifies else _quantity(stage, roles, found)
+        )
         if stage.getModel() is None:
             network, encoder = _built_network(stage, training, roles, found, target)
         else:
@@ -121,9 +132,9 @@ def _check_settings(stage: Any, df: DataFrame) -> None:
         raise ValueError(f"trainerOptions sets {min(doubled)!r}, which has a Param of its own. Set that instead.")
 
 
-def _classes(stage: Any, df: DataFrame, roles: TableRoles, found: Survey) -> Classes:
+def _classes(df: DataFrame, roles: TableRoles, found: Survey, seen_labels_only: bool) -> Classes:
     field = find_field(df, roles.label, "labelCol")
-    least_count = None if stage._only_seen_labels else indexed_count(field)
+    least_count = None if seen_labels_only else indexed_count(field)
     classes = Classes.of(roles.label, found.sketches[roles.label].counts, label_type(field), least_count)
     if classes.outputs < 2:
         raise DataError(f"Column '{roles.label}' holds only the label {classes.values[0]!r}. A classifier needs two.")
