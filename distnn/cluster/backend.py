@@ -1,4 +1,4 @@
-"""What the coordinator asks of the engine that runs a fit's tasks, and what it hears back."""
+"""Defines `Backend`, through which the coordinator runs tasks on an engine such as Spark, and the events of a run."""
 
 from __future__ import annotations
 

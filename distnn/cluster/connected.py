@@ -1,4 +1,4 @@
-"""The base of backends whose tasks stay connected to the driver, so that one job runs all the steps.
+"""`ConnectedBackend` is the base of backends whose tasks stay connected to the driver, so one job runs all the steps.
 
 It watches a launch for failures and for changes in the free slots. A subclass only starts the tasks.
 """
@@ -49,7 +49,7 @@ _RETURN_S = 3.0  # Tasks get this long to return, as cancelling them kills their
 _RESERVES_RETURN_S = 0.5
 _SETTLE_S = 0.2  # Spark takes about half of this to notice that an executor has died.
 _CLEAN_UP_S = 15.0
-_ECHO_S = 0.05  # One failure sets off others, and the first to be heard may not be the cause.
+_FOLLOW_UP_S = 0.05  # One failure sets off others, and the first to be reported may not be the cause.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class ExchangeSettings:
 
 
 class Job(Protocol):
-    """Tasks that the engine has been asked to run."""
+    """A set of tasks that the engine has been asked to run."""
 
     def wait(self, timeout_s: float | None) -> bool:
         """Returns whether the job has ended."""
@@ -77,7 +77,7 @@ class Job(Protocol):
 
 
 class ConnectedBackend(ABC):
-    """Close it when the fit has ended, to close its port and wait for its tasks."""
+    """Runs each launch as one job. Close it when the fit has ended, to close its port and wait for its tasks."""
 
     placement_s = 5.0  # How long a task may wait for a slot while others have theirs.
 
@@ -158,7 +158,7 @@ class ConnectedBackend(ABC):
 
 
 class _JobEnded:
-    """Stands in the inbox when the engine says that the job has ended."""
+    """Is put in the inbox when the engine says that the job has ended."""
 
 
 class _Launch:
@@ -172,16 +172,16 @@ class _Launch:
         self._backend, self._spec, self._rendezvous = backend, assignment.spec, rendezvous
         self._job, self._earlier_jobs = job, earlier
         self._reserving: Job | None = None
-        self._heard: defaultdict[type, dict[int, Any]] = defaultdict(dict)
+        self._received: defaultdict[type, dict[int, Any]] = defaultdict(dict)
         self._is_training = self._said_queued = False
 
     def events(self, work: Work) -> Generator[Event, None, None]:
         backend, rendezvous, position = self._backend, self._rendezvous, work.snapshot.position
-        ready = yield from self._hear_all(Ready)
+        ready = yield from self._receive_all(Ready)
         if sum(len(each.replicas) for each in ready.values()) != work.plan.replicas:
             raise TaskFailure("A task did not get all of its rows.")
         if self._tasks > 1 and backend.settings.exchange == "driver":
-            yield from self._hear_all(Hello)
+            yield from self._receive_all(Hello)
             rendezvous.aggregate(self._spec, backend.settings.drop_percentage)
         self._is_training = work.plan.has_work(position, work.until)
         if not self._is_training:
@@ -192,12 +192,12 @@ class _Launch:
             self._reserving = backend.reserve_slots(rendezvous.info, self._tasks, work.plan.replicas)
 
         while self._is_training:
-            reports = yield from self._hear_all(Report)
+            reports = yield from self._receive_all(Report)
             position = reports[0].position
             named = {rendezvous.tasks[task].name: report for task, report in sorted(reports.items())}
             yield SnapshotTaken(named, lambda extras: rendezvous.tell(Resume(extras)))
             if position.step_in_epoch == work.plan.steps_per_epoch:
-                validated = yield from self._hear_all(Validated)
+                validated = yield from self._receive_all(Validated)
                 scores = {replica: own for each in validated.values() for replica, own in each.scores.items()}
                 yield EpochEnded(scores, self._next_epoch)
                 if (more := self.next_tasks - self._tasks) > 0:
@@ -228,11 +228,11 @@ class _Launch:
         if self.next_tasks == self._tasks:
             self._rendezvous.tell(NextEpoch(record))
 
-    def _hear_all(self, kind: type[M]) -> Generator[Event, None, dict[int, M]]:
+    def _receive_all(self, kind: type[M]) -> Generator[Event, None, dict[int, M]]:
         """Waits for a message of this type from every task, and meanwhile watches for all that can go wrong."""
         rendezvous = self._rendezvous
         rendezvous.progressed_at = monotonic()
-        while len(self._heard[kind]) < self._tasks:
+        while len(self._received[kind]) < self._tasks:
             try:
                 task, message = rendezvous.inbox.get(timeout=REFRESH_S)
             except queue.Empty:
@@ -242,9 +242,9 @@ class _Launch:
                 continue
             if isinstance(message, Raised | ConnectionLost | _JobEnded):
                 self._raise_cause(message)
-            self._heard[type(message)][task] = message
+            self._received[type(message)][task] = message
             rendezvous.progressed_at = monotonic()
-        return self._heard.pop(kind)
+        return self._received.pop(kind)
 
     def _watch(self) -> None:
         rendezvous, joined = self._rendezvous, len(self._rendezvous.tasks)
@@ -279,15 +279,15 @@ class _Launch:
             raise TaskFailure(f"{what} within {limit_s:g} s.")
 
     def _raise_cause(self, first: object) -> None:
-        """Raises the most telling of the bad news that arrives together with `first`."""
-        news, deadline = [first], monotonic() + _ECHO_S
+        """Raises the likeliest cause among the failures that are reported together with `first`."""
+        reports, deadline = [first], monotonic() + _FOLLOW_UP_S
         with contextlib.suppress(queue.Empty):
             while True:
-                news.append(self._rendezvous.inbox.get(timeout=max(deadline - monotonic(), 0))[1])
-        for message in news:
+                reports.append(self._rendezvous.inbox.get(timeout=max(deadline - monotonic(), 0))[1])
+        for message in reports:
             if isinstance(message, Raised):
                 raise message.error()
-        if lost := [message for message in news if isinstance(message, ConnectionLost)]:
+        if lost := [message for message in reports if isinstance(message, ConnectionLost)]:
             cause = min(lost, key=lambda message: ["driver", "sum", "task"].index(message.seen_by))
             self.is_stuck = cause.timed_out
             raise TaskFailure(cause.text)

@@ -1,7 +1,4 @@
-"""The driver's state machine: launch, join, train, snapshot, end an epoch, relaunch, finish.
-
-Warns of a task that keeps the others waiting.
-"""
+"""The driver's state machine: launch, join, train, snapshot, end an epoch, relaunch, finish."""
 
 import logging
 import math
@@ -20,50 +17,19 @@ logger = logging.getLogger("distnn")
 SLOWER_BY = 1.5
 MIN_REPORTS = 3
 MIN_DELAY_S = 2.0
-
-
-class Stragglers:
-    """Warns once of each task that is slow, for its share of the replicas, in several reports in a row."""
-
-    def __init__(self) -> None:
-        self._streaks: dict[str, tuple[int, float]] = {}  # The number of slow reports, and the delay that they caused.
-        self._named: set[str] = set()
-
-    def observe(self, reports: Mapping[str, Report], threads: int) -> None:
-        """Takes each task's report, by the task's name. A task runs `threads` replicas at once."""
-        working_s = {
-            task: (report.seconds["data_s"] + report.seconds["compute_s"]) / math.ceil(len(report.extras) / threads)
-            for task, report in reports.items()
-        }
-        usual_s = median_low(working_s.values())
-        for task, own_s in working_s.items():
-            count, delay_s = self._streaks.pop(task, (0, 0.0))
-            if task in self._named or not own_s > SLOWER_BY * usual_s > 0:
-                continue
-            count, delay_s = self._streaks[task] = count + 1, delay_s + own_s - usual_s
-            if count >= MIN_REPORTS and delay_s >= MIN_DELAY_S:
-                self._named.add(task)
-                logger.warning(
-                    "The fit waits for %s, which persistently takes %.1f times as long as the others. Stop the other "
-                    "load on that host, or remove its executor: the fit goes on without it, to the same bits.",
-                    task,
-                    own_s / usual_s,
-                )
-
-
 _MAX_PAUSE_S = 10.0
 _MAX_TIMEOUT_FACTOR = 4
 
 
 def coordinate(run: Run, backend: Backend, timeout_s: float, max_restarts: int) -> list[Array]:
     """Trains to the end, relaunching from the latest snapshot when needed. Returns the final extra parameters."""
-    failures: list[str] = []  # Consecutive ones, without progress between them.
+    failures: list[str] = []  # The causes of consecutive failures without progress.
     while True:
         start = run.snapshot.position
         # If the timeout is too short for new workers, killing them again and again would never help.
-        patience = min(max(len(failures), 1), _MAX_TIMEOUT_FACTOR)
+        factor = min(max(len(failures), 1), _MAX_TIMEOUT_FACTOR)
         try:
-            return _follow_launch(run, backend, timeout_s * patience)
+            return _follow_launch(run, backend, timeout_s * factor)
         except (Resize, TaskFailure) as error:
             cause, failed = str(error), isinstance(error, TaskFailure)
 
@@ -76,7 +42,7 @@ def coordinate(run: Run, backend: Backend, timeout_s: float, max_restarts: int) 
             raise _giving_up(failures, position.step, max_restarts)
         run.history.restart_causes.append(cause)
         logger.log(logging.WARNING if failed else logging.INFO, "%s Relaunching from step %d.", cause, position.step)
-        if failed and len(failures) > 2:  # A pause lets a passing fault pass.
+        if failed and len(failures) > 2:  # A pause gives a temporary fault time to clear.
             time.sleep(min(0.25 * 2 ** (len(failures) - 3), _MAX_PAUSE_S))
 
 
@@ -111,3 +77,32 @@ def _giving_up(failures: list[str], step: int, max_restarts: int) -> RuntimeErro
         "that vanishes every time may be out of memory: see the executor's log. The causes:\n"
         + "\n".join(f"  {number}. {cause}" for number, cause in enumerate(failures, 1))
     )
+
+
+class Stragglers:
+    """Warns once of each task that is slow, for its share of the replicas, in several reports in a row."""
+
+    def __init__(self) -> None:
+        self._streaks: dict[str, tuple[int, float]] = {}  # The number of slow reports, and the delay that they caused.
+        self._named: set[str] = set()
+
+    def observe(self, reports: Mapping[str, Report], threads: int) -> None:
+        """Takes each task's report, by the task's name. A task runs `threads` replicas at once."""
+        working_s = {
+            task: (report.seconds["data_s"] + report.seconds["compute_s"]) / math.ceil(len(report.extras) / threads)
+            for task, report in reports.items()
+        }
+        usual_s = median_low(working_s.values())
+        for task, own_s in working_s.items():
+            count, delay_s = self._streaks.pop(task, (0, 0.0))
+            if task in self._named or not own_s > SLOWER_BY * usual_s > 0:
+                continue
+            count, delay_s = self._streaks[task] = count + 1, delay_s + own_s - usual_s
+            if count >= MIN_REPORTS and delay_s >= MIN_DELAY_S:
+                self._named.add(task)
+                logger.warning(
+                    "The fit waits for %s, which persistently takes %.1f times as long as the others. Stop the other "
+                    "load on that host, or remove its executor: the fit goes on without it, to the same bits.",
+                    task,
+                    own_s / usual_s,
+                )

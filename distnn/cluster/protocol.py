@@ -1,4 +1,7 @@
-"""Every message between a task and the driver, in the order of a launch. They travel as JSON and raw arrays."""
+"""Lists every message between a task and the driver, in the order in which they are sent.
+
+A launch is one attempt to run a fit's tasks, from a snapshot. Messages travel as JSON and raw arrays, never as pickles.
+"""
 
 from __future__ import annotations
 

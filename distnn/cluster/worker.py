@@ -1,4 +1,4 @@
-"""What a task runs: it loads its rows, joins the driver, and trains or evaluates its replicas.
+"""Runs in each task: it loads the task's rows, joins the driver, and trains or evaluates the task's replicas.
 
 A task that fails returns, and says why. If it raised, Spark would retry it in vain and drop its warm Python worker, as
 it also does with a task that leaves input unread.
@@ -36,7 +36,7 @@ _HEARTBEAT_S = 2.0
 
 @dataclass(frozen=True)
 class Assignment:
-    """The small part of what each task of a launch is given."""
+    """The settings that are sent with each task of a launch. They are small."""
 
     info: ConnectInfo
     summaries: list[Summary]
@@ -47,7 +47,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Work:
-    """The large part, which a task fetches only once it has been admitted: what to train, from where, to which step."""
+    """The model and the range of steps to train. They are large, so a task fetches them only once it is admitted."""
 
     blueprint: Blueprint
     plan: Plan

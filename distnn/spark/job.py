@@ -1,7 +1,4 @@
-"""Shows a fit's epoch and loss in the Spark UI.
-
-A Spark action on a thread of its own.
-"""
+"""Runs Spark jobs that can be watched and cancelled, and lists a fit's progress among them in the Spark UI."""
 
 import contextlib
 import math
@@ -12,6 +9,8 @@ from time import monotonic
 from typing import Any
 
 from pyspark import InheritableThread, SparkContext
+
+MIN_GAP_S = 1.0  # The UI keeps the last 1,000 jobs, and the user's own should stay among them.
 
 
 class Job:
@@ -81,9 +80,6 @@ def run_job(context: SparkContext, description: str, action: Callable[[], Any]) 
     finally:
         job.cancel()
     return job.result()
-
-
-MIN_GAP_S = 1.0  # The UI keeps the last 1,000 jobs, and the user's own should stay among them.
 
 
 class Status:

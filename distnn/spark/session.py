@@ -1,4 +1,4 @@
-"""A quiet Spark session on this machine, for examples, tests and benchmarks."""
+"""Starts a quiet Spark session on this machine, for examples, tests and benchmarks."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SETTINGS = {
 def local_session(
     cores: int | None = None, master: str | None = None, config: Mapping[str, Any] | None = None
 ) -> SparkSession:
-    """Start Spark on `cores` cores (all by default), listening on loopback only, or return the session that is running.
+    """Starts Spark on `cores` cores (all by default), listening on loopback only, or returns the running session.
 
     `master` replaces `local[cores]`, for example with `local-cluster[2,1,1024]`. `config` overrides any setting.
     Under `spark-submit` it gives the session that was asked for there, so one script serves a laptop and a cluster.
@@ -46,7 +46,7 @@ def local_session(
 
 
 def is_submitted() -> bool:
-    """Whether `spark-submit` started this program."""
+    """Returns whether `spark-submit` started this program."""
     return "PYSPARK_GATEWAY_PORT" in os.environ
 
 
@@ -59,7 +59,7 @@ def _prepare_local(master: str) -> dict[str, str]:
 
 
 def check_java() -> None:
-    """Raise one sentence, in place of py4j's trace, unless Spark will find a Java that it can run on."""
+    """Raises a short error, in place of py4j's trace, if Spark will find no Java that it can run on."""
     needed = 17 if int(pyspark.__version__.split(".")[0]) >= 4 else 8
     home = os.environ.get("JAVA_HOME")
     java = os.path.join(home, "bin", "java") if home else "java"

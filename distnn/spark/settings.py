@@ -1,4 +1,4 @@
-"""What a fit reads from Spark's state and settings. It changes none of them."""
+"""Reads the cluster's size and Spark's settings for a fit, and changes none of them."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ _TLS = "spark.distnn.tls.enabled"
 
 
 def slots(context: SparkContext) -> int:
-    """How many tasks the executors that are there now can run at once. `defaultParallelism` counts something else."""
+    """Returns how many tasks the present executors can run at once, which `defaultParallelism` does not tell."""
     core = context._jsc.sc()
     return core.maxNumConcurrentTasks(core.resourceProfileManager().defaultResourceProfile())
 
@@ -26,7 +26,7 @@ def is_local(context: SparkContext) -> bool:
 
 
 def cores(context: SparkContext) -> int:
-    """The cores that the cluster can give, with those of executors that it has been asked for but has not started."""
+    """Returns the cluster's cores, including those of executors that are requested but have not started."""
     registered = slots(context) * task_cpus(context)
     if is_local(context):
         return registered
@@ -48,7 +48,7 @@ def is_stopped(context: SparkContext) -> bool:
 
 
 def is_busy(context: SparkContext) -> bool:
-    """Whether any task of this application is running."""
+    """Returns whether any task of this application is running."""
     return any(executor.numRunningTasks() for executor in context._jsc.sc().statusTracker().getExecutorInfos())
 
 
@@ -58,9 +58,9 @@ def result_limit_bytes(context: SparkContext) -> int:
 
 
 def listen(context: SparkContext, port: int, timeout_s: float) -> tuple[Listener, Credentials]:
-    """A port where Spark's own driver listens, with a new secret. Connections between hosts use TLS.
+    """Opens a port on the driver's address, with a new secret. Connections between hosts use TLS.
 
-    Local mode has only one host, and so is spared the making of a certificate.
+    Local mode has only one host, so it needs no certificate.
     """
     credentials = Credentials.create(tls=_setting(context, _TLS, str(not is_local(context))).strip().lower() != "false")
     host, bind_host = _setting(context, "spark.driver.host"), _setting(context, "spark.driver.bindAddress")

@@ -1,4 +1,4 @@
-"""Making the driver's distnn importable on the executors."""
+"""Makes the driver's distnn importable on the executors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _checked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def ship_distnn(spark: Any, check: bool = True) -> None:
-    """Send this package to the executors, once for each application, unless they run on this very installation.
+    """Sends this package to the executors, once for each application, unless they run on this very installation.
 
     With `check`, one small job then imports it there, so that a missing dependency is named before any work starts.
     That also has the workers load it side by side, where a fit's jobs would have them do so in turn.
@@ -96,13 +96,13 @@ def _archive() -> str:
 
 
 def _bytecode(name: str, source: bytes) -> bytes:
-    """An unchecked .pyc (PEP 552). Python caches none for a zip, so every new worker would compile the package."""
+    """Returns an unchecked .pyc (PEP 552). Python caches none for a zip, so each new worker would compile the code."""
     header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + importlib.util.source_hash(source)
     return header + marshal.dumps(compile(source, name, "exec", dont_inherit=True))
 
 
 def _files(folder: Any, prefix: str) -> Iterator[tuple[str, bytes]]:
-    """The package's files, which may themselves be in a zip."""
+    """Yields the package's files, which may themselves be in a zip."""
     for entry in folder.iterdir():
         if entry.name.endswith((".pyc", "__pycache__")):
             continue

@@ -1,4 +1,4 @@
-"""Training on a Spark cluster."""
+"""Trains, evaluates and scores a model on a Spark cluster."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
 from distnn.spark import images, settings
-from distnn.spark import predict as scoring
 from distnn.spark.columns import Names
 from distnn.spark.job import Status
+from distnn.spark.predict import predict as predict_frame
 from distnn.spark.rdd.backend import RddBackend
 from distnn.spark.shipping import is_connect
 from distnn.train.base import BaseTrainer
@@ -42,13 +42,14 @@ from distnn.train.trainer import predict_arrays
 class SparkTrainer(BaseTrainer):
     """Trains `model` in place on the active Spark session. It takes every option of `distnn.Trainer`, and these:
 
-    - `exchange`: who sums the gradients, the "driver" or each "peer" a slice. Both give the same bits.
+    - `exchange`: with "driver" the driver sums the gradients, and with "peer" each task sums a slice. Both give the
+      same bits.
     - `compression="bf16"` halves the bytes of a step. The bits then depend on which task hosts which replicas.
-    - `drop_percentage`, such as 0.04, is the share of batches that the driver may leave out for being late. It gives up
-      the same bits.
-    - `timeout`: after so many seconds without a sign of life or a finished batch, a task counts as lost.
-    - `max_restarts`: how many losses in a row, with no progress between them, the fit outlasts.
-    - `port`: where the driver listens. 0 takes any that is free.
+    - `drop_percentage`, such as 0.04, is the share of batches that the driver may leave out for being late. Results are
+      then no longer reproducible.
+    - `timeout`: a task has failed after this many seconds without a heartbeat or a finished batch.
+    - `max_restarts` is the number of consecutive failures without progress that the fit survives.
+    - `port` is the driver's port. 0 takes any that is free.
     """
 
     def __init__(
@@ -153,7 +154,7 @@ class SparkTrainer(BaseTrainer):
         weight_col: str | None = None,
         input_shape: InputShape = None,
     ) -> dict[str, float]:
-        """The loss and the metrics of the model as it is, in evaluation mode, computed on the cluster."""
+        """Returns the loss and the metrics of the model in evaluation mode, computed on the cluster."""
         spark, data = _session(data, "evaluate"), images.as_trained(self.model, data, label_col)
         cores, columns = settings.cores(spark.sparkContext), (features_col, label_col, weight_col, input_shape)
         with closing(RddBackend(spark, columns, self._exchange, self._port)) as backend:
@@ -169,13 +170,13 @@ class SparkTrainer(BaseTrainer):
         input_shape: InputShape = None,
         output_col: str = "prediction",
     ) -> Any:
-        """For a DataFrame, lazily, the same with a column of the model's outputs. For arrays, an array of them."""
+        """Lazily adds a column of the model's outputs to a DataFrame. For arrays, it returns an array of outputs."""
         if isinstance(data, RDD):
             raise TypeError("predict takes a DataFrame or arrays, not an RDD. Make a DataFrame of its features first.")
         if not hasattr(type(data), "sparkSession"):
             return predict_arrays(self, data, input_shape)
         data = images.as_trained(self.model, data)
-        return scoring.predict(data, self.model, features_col, input_shape, self._recipe.transform, output_col)
+        return predict_frame(data, self.model, features_col, input_shape, self._recipe.transform, output_col)
 
 
 def _session(data: Any, method: str) -> SparkSession:

@@ -22,7 +22,7 @@ from distnn.data.summary import Summary
 from distnn.exchange import Credentials, Listener
 from distnn.kernels.memory import Array
 from distnn.nn.flat import make_meta_model
-from distnn.spark import settings as cluster
+from distnn.spark import settings
 from distnn.spark.job import Job, run_job
 from distnn.spark.rdd.ingest import ShardedRows, ingest, spill_folder
 from distnn.spark.rdd.replicas import ModelBroadcast, set_extra_parameters_from_model_rdd
@@ -35,10 +35,10 @@ from distnn.train.state import Snapshot
 
 
 class RddBackend(ConnectedBackend):
-    """`columns` are `ingest`'s arguments after the data set's name."""
+    """The backend for a classic session. `columns` are `ingest`'s arguments after the data set's name."""
 
-    def __init__(self, spark: SparkSession, columns: tuple, settings: ExchangeSettings, port: int) -> None:
-        super().__init__(settings)
+    def __init__(self, spark: SparkSession, columns: tuple, exchange: ExchangeSettings, port: int) -> None:
+        super().__init__(exchange)
         self._spark, self._context, self._columns, self._port = spark, spark.sparkContext, columns, port
         self._inputs: dict[str, Any] = {}
         self._sharded: dict[tuple[str, int], ShardedRows] = {}
@@ -62,7 +62,7 @@ class RddBackend(ConnectedBackend):
         try:
             yield from super().run(blueprint, plan, snapshot, until, timeout_s)
         except Relaunch as cause:
-            if cluster.is_stopped(self._context):
+            if settings.is_stopped(self._context):
                 raise RuntimeError(f"Spark ended the fit's job: its context was stopped. {cause}") from None
             raise
 
@@ -81,23 +81,25 @@ class RddBackend(ConnectedBackend):
         return {replica: own for scores in results for replica, own in scores.items()}
 
     def listen(self, timeout_s: float) -> tuple[Listener, Credentials]:
-        return cluster.listen(self._context, self._port, timeout_s)
+        return settings.listen(self._context, self._port, timeout_s)
 
     def slots(self) -> int:
-        return cluster.slots(self._context)
+        return settings.slots(self._context)
 
     def resources(self, tasks: int) -> Resources:
-        return Resources(cluster.cores(self._context), tasks, cluster.task_cpus(self._context), self.settings.exchange)
+        return Resources(
+            settings.cores(self._context), tasks, settings.task_cpus(self._context), self.settings.exchange
+        )
 
     def is_busy(self) -> bool:
-        return cluster.is_busy(self._context)
+        return settings.is_busy(self._context)
 
     def submit(self, assignment: Assignment, work: Work, on_end: Callable[[], None]) -> _TrainingJob:
         return _TrainingJob(self._rows(work.plan.replicas, assignment.tasks), assignment, work, on_end)
 
     def reserve_slots(self, info: ConnectInfo, tasks: int, replicas: int) -> Job | None:
         """Spark runs these tasks as slots come free, and their backlog makes dynamic allocation ask for executors."""
-        wanted = (min(replicas, self.slots()) if cluster.is_local(self._context) else replicas) - tasks
+        wanted = (min(replicas, self.slots()) if settings.is_local(self._context) else replicas) - tasks
         if wanted <= 0:
             return None
         holders = self._context.parallelize(range(wanted), wanted).mapPartitionsWithIndex(
@@ -128,7 +130,7 @@ class _TrainingJob(Job):
         self._trained: RDD = rows.mapPartitionsWithIndex(functools.partial(_train, assignment, self._model))
         self._trained.setName("distnn replicas").persist()
         # An element takes four bytes, and as much again is left to spare.
-        self._max_size = max(1, min(cluster.result_limit_bytes(context), 2**28) // (8 * replicas))
+        self._max_size = max(1, min(settings.result_limit_bytes(context), 2**28) // (8 * replicas))
         description = f"distnn: training {replicas} replicas, from epoch {work.snapshot.position.epoch + 1}"
         super().__init__(context, description, self._collect, on_end)
 

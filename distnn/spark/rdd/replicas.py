@@ -1,6 +1,6 @@
-"""Sending a model to the executors: its skeleton, its constants and its weights, each apart.
+"""Broadcasts a model to the executors, and fetches extra parameters back from the RDD of its replicas.
 
-Fetching untrained state, such as batch norm's statistics, from the replicas in an RDD.
+Extra parameters are the state that is not trained by gradients, such as batch norm's running statistics.
 """
 
 from __future__ import annotations
@@ -22,6 +22,36 @@ from distnn.train.replica import Blueprint, Cache
 from distnn.train.state import average
 
 Span = tuple[int, int, int]  # An array's place in the list, and a range of its elements.
+
+
+@dataclass(frozen=True)
+class ModelBroadcast:
+    """Sends a model's code and arrays apart. A worker keeps them between tasks, so they must not be written to."""
+
+    code: Broadcast
+    arrays: Broadcast
+
+    @classmethod
+    def send(cls, context: SparkContext, blueprint: Blueprint, settings: Any, weights: Any) -> ModelBroadcast:
+        """`settings` may hold the user's functions and classes. `weights` is the flat array, or a snapshot."""
+        try:
+            # A broadcast pickles by reference, which loses what `__main__` or a notebook defines.
+            code = cloudpickle.dumps((blueprint.skeleton, settings))
+        except Exception as error:  # pyspark, py4j and PyTorch each refuse with an error of their own.
+            raise TypeError(
+                f"The model, loss, optimizer, metrics and transforms go to the executors, but one cannot be pickled: "
+                f"{error}. They must not refer to the Spark session, a DataFrame, a lock or an open file."
+            ) from error
+        return cls(context.broadcast(code), context.broadcast((blueprint.consts, weights)))
+
+    def value(self) -> tuple[Blueprint, Any, Any]:
+        skeleton, settings = deserialize(self.code.value)
+        consts, weights = self.arrays.value
+        return Blueprint(skeleton, consts), settings, weights
+
+    def destroy(self) -> None:
+        self.code.destroy()
+        self.arrays.destroy()
 
 
 def set_extra_parameters_from_model_rdd(models: RDD, model: Module, max_size: int = 500_000_000) -> None:
@@ -53,7 +83,7 @@ def set_extra_parameters_from_model_rdd(models: RDD, model: Module, max_size: in
 
 
 def fetches(sizes: list[int], max_size: int) -> list[list[Span]]:
-    """What each job fetches."""
+    """Returns the spans that each job fetches."""
     if sizes and sum(sizes) < max_size:
         return [[(place, 0, size) for place, size in enumerate(sizes)]]
     return [
@@ -66,40 +96,10 @@ def fetches(sizes: list[int], max_size: int) -> list[list[Span]]:
 def _cut(
     spans: list[Span], shapes: list[tuple[int, ...]], partition: int, records: Iterable[Any]
 ) -> Iterator[tuple[tuple[int, ...], list[tuple[int, ...]], list[Array]]]:
-    """For each replica: its place in the sum, its shapes, and its pieces."""
+    """Yields each replica's place in the sum, its shapes, and its pieces."""
     for position, record in enumerate(records):
         for index, replica in record.replicas.items() if isinstance(record, Cache) else [(0, record)]:
             extras = replica.extra_parameters()
             own_shapes = [array.shape for array in extras]
             pieces = [extras[place].reshape(-1)[start:stop] for place, start, stop in spans if own_shapes == shapes]
             yield (index, partition, position), own_shapes, pieces
-
-
-@dataclass(frozen=True)
-class ModelBroadcast:
-    """A worker keeps a broadcast's value from task to task, so nothing that `value` gives may be written to."""
-
-    code: Broadcast
-    arrays: Broadcast
-
-    @classmethod
-    def send(cls, context: SparkContext, blueprint: Blueprint, settings: Any, weights: Any) -> ModelBroadcast:
-        """`settings` may hold the user's functions and classes. `weights` is the flat array, or a snapshot."""
-        try:
-            # A broadcast pickles by reference, which loses what `__main__` or a notebook defines.
-            code = cloudpickle.dumps((blueprint.skeleton, settings))
-        except Exception as error:  # pyspark, py4j and PyTorch each refuse with an error of their own.
-            raise TypeError(
-                f"The model, loss, optimizer, metrics and transforms go to the executors, but one cannot be pickled: "
-                f"{error}. They must not refer to the Spark session, a DataFrame, a lock or an open file."
-            ) from error
-        return cls(context.broadcast(code), context.broadcast((blueprint.consts, weights)))
-
-    def value(self) -> tuple[Blueprint, Any, Any]:
-        skeleton, settings = deserialize(self.code.value)
-        consts, weights = self.arrays.value
-        return Blueprint(skeleton, consts), settings, weights
-
-    def destroy(self) -> None:
-        self.code.destroy()
-        self.arrays.destroy()
