@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from distnn import storage
 from distnn.spark.ml.persistence import NOTE, STAGE
 from distnn.tabular.encodings import Encoding
-from distnn.tabular.model import FittedStage
+from distnn.tabular.model import FittedStage, processing_of
 
 VERSION = 1
 MODEL = STAGE._replace(noun="a model that distnn train saved", marker=f"/{NOTE}")
@@ -28,7 +28,7 @@ def save_model(fitted: Any, note: Note, folder: str) -> None:
 
 def encodings_of(stage: FittedStage) -> dict[str, Encoding]:
     """Empty for a network that takes its columns as they are."""
-    return dict(zip(stage.features, getattr(stage._encoder, "encodings", [])))
+    return dict(zip(stage.features, processing_of(stage).encoder.encodings))
 
 
 def load_note(folder: str) -> Note:

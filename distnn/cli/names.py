@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from distnn.tabular.columns import find_columns
+
 _LISTED = 20
 
 
@@ -26,7 +28,7 @@ def numbered(index: int) -> str:
 
 
 def matches(name: str, columns: Sequence[str]) -> list[str]:
-    return [name] if name in columns else [column for column in columns if fold(column) == fold(name)]
+    return [name] if name in columns else [columns[place] for place in find_columns(name, columns, fold)]
 
 
 def find(name: str, columns: Sequence[str], place: str, advice: str = "") -> str:

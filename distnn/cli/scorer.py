@@ -25,6 +25,7 @@ from distnn.interop import load_stage
 from distnn.spark import NeuralClassifierModel, NeuralRegressorModel
 from distnn.spark.shipping import ship_distnn
 from distnn.tabular.encodings import Category, Number, Time, Vector
+from distnn.tabular.model import processing_of
 
 TRUTH, PREDICTION, PROBABILITIES = "_distnn_truth", "_distnn_prediction", "_distnn_probabilities"
 
@@ -73,9 +74,9 @@ class Scorer:
         return Scored(frame, table.columns | table.exact)
 
     def _images(self, spark: SparkSession, source: Source, label: str | None) -> Scored:
-        encoder = self.stage._encoder
-        [shape, *_] = getattr(encoder, "shapes", [None])
-        decodes = any(isinstance(step, DecodeImage) for step in getattr(encoder, "transforms", []))
+        encoder = processing_of(self.stage).encoder
+        [shape, *_] = encoder.shapes or [None]
+        decodes = any(isinstance(step, DecodeImage) for step in encoder.transforms)
         if len(self.stage.features) > 1 or not (decodes or len(shape or ()) == 3):
             raise ValueError(f"{source.place} holds images, but the model takes {listed(self.stage.features)}.")
         frame = images.as_pixels(images.read_images(spark, source, training=False, labelled=bool(label)), shape)

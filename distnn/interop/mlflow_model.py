@@ -23,7 +23,7 @@ from distnn.formats.description import STOCK_TRANSFORMS
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 from distnn.tabular import stage_format
-from distnn.tabular.model import FittedStage
+from distnn.tabular.model import FittedStage, processing_of
 from distnn.version import __version__
 
 _NETWORK = "network.safetensors"
@@ -218,7 +218,7 @@ def _as_array(rows: Any) -> Any:
 
 def _requirements(model: Module | FittedStage, libraries: list[str]) -> list[str]:
     """distnn's own but pyspark, at the versions in use."""
-    steps = getattr(model._encoder, "transforms", ()) if isinstance(model, FittedStage) else model.predict_transform
+    steps = processing_of(model).encoder.transforms if isinstance(model, FittedStage) else model.predict_transform
     decodes = "DecodeImage" in repr(steps)
     names = dict.fromkeys([*_NEEDED, *["Pillow"] * decodes, *libraries])
     return [f"{name}=={importlib.metadata.version(name)}" for name in names]

@@ -11,6 +11,7 @@ from pyspark.sql import types as T
 from distnn.data.arrow import VECTOR_TYPE, ColumnRoles
 from distnn.data.local import plain_errors
 from distnn.data.readers import InputShape, input_shapes
+from distnn.tabular.columns import find_columns
 
 Names = str | Sequence[str]
 
@@ -54,9 +55,7 @@ def _names(given: Names | None) -> tuple[str, ...]:
 
 
 def find_field(df: DataFrame, name: str, argument: str) -> T.StructField:
-    fields = df.schema.fields
-    found = [field for field in fields if field.name == name]
-    found = found or [field for field in fields if field.name.lower() == name.lower()]
+    found = [df.schema[place] for place in find_columns(name, df.schema.names)]
     if not found:
         raise ValueError(f"The DataFrame has no column '{name}'. Set {argument} to one of {df.columns}.")
     if len(found) > 1:

@@ -7,7 +7,7 @@ text. Equal values read the same in all of them.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Literal
 
@@ -28,6 +28,12 @@ _LARGEST = 1e100  # Beyond it, a variance would overflow.
 _LONG_TEXT_BYTES = 200
 _OFFSET = r":\d\d(\.\d+)? ?([ap]m ?)?(z|utc|[+-][\d:]+)\s*$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def find_columns(name: str, names: Sequence[str], fold: Callable[[str], str] = str.lower) -> list[int]:
+    """Returns the positions of `name` in `names`. With no exact match, it compares them after `fold`, as Spark does."""
+    exact = [place for place, each in enumerate(names) if each == name]
+    return exact or [place for place, each in enumerate(names) if fold(each) == fold(name)]
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +27,8 @@ class TableEncoder:
     """Gives a `TabularNetwork` its inputs: the numbers, the ids and each wide vector, as far as there are any."""
 
     encodings: list[Encoding]
+    shapes: ClassVar[Sequence[tuple[int, ...] | None]] = ()
+    transforms: ClassVar[Sequence[Transform]] = ()
 
     @property
     def names(self) -> list[str]:
@@ -72,6 +74,7 @@ class PlainColumns:
     names: Sequence[str]
     shapes: Sequence[tuple[int, ...] | None]
     transforms: Sequence[Transform]
+    encodings: ClassVar[Sequence[Encoding]] = ()
 
     def inputs(self, columns: Columns, origins: pa.Array | None = None) -> tuple[Any, ...]:
         """`origins` are the rows' files, by which an error names a bad image."""

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from distnn.data.arrow import VECTOR_TYPE
 from distnn.data.columns import DataError
+from distnn.tabular.columns import find_columns
 from distnn.tabular.encodings import Time
 
 _SESSION_ZONE = "spark.sql.session.timeZone"
@@ -19,8 +20,7 @@ _SESSION_ZONE = "spark.sql.session.timeZone"
 def to_arrow(frame: Any, name: str) -> pa.Array:
     """The column with this name or, as in Spark, with this name in another case."""
     labels = list(map(str, frame.columns))
-    places = [place for place, label in enumerate(labels) if label == name]
-    places = places or [place for place, label in enumerate(labels) if label.lower() == name.lower()]
+    places = find_columns(name, labels)
     if len(places) != 1:
         raise DataError(f"The model needs one column '{name}', but the frame has {len(places)} among {labels}.")
     series = frame.iloc[:, places[0]]

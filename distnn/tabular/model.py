@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,47 @@ from distnn.tabular.targets import Classes, Target
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+@dataclass(frozen=True)
+class Processing:
+    """What a stage does around its network: it turns columns into inputs, and outputs into predictions.
+
+    `output_cols` names the column for each of the target's results that is wanted.
+    """
+
+    encoder: Encoder
+    target: Target
+    output_cols: dict[str, str]
+    handle_invalid: str
+
+    def score(self, network: Module, arrays: Sequence[pa.Array], origins: pa.Array | None = None) -> pa.StructArray:
+        """Returns the results for each row of the feature `arrays`, or null for a row that is left out."""
+        columns = dict(zip(self.encoder.names, arrays))
+        left_out = self._left_out(columns)
+        origin = None if origins is None else "\0"  # No column has this name.
+        columns |= {origin: origins} if origin else {}
+        if left_out.any():
+            columns = {name: array.filter(pa.array(~left_out)) for name, array in columns.items()}
+        shapes = dict(zip(self.encoder.names, self.encoder.shapes))
+        outputs = run_by_length(columns, shapes, lambda rows: run_network(network, self.encoder, rows, origin))
+        results = self.target.decode(outputs.reshape(len(outputs), self.target.outputs))
+        scores = pa.StructArray.from_arrays(list(results.values()), list(results))
+        return scores.take(pa.array(np.cumsum(~left_out) - 1, mask=left_out)) if left_out.any() else scores
+
+    def _left_out(self, columns: Columns) -> np.ndarray:
+        """Marks the invalid rows. Under "keep" only a user's network loses any, as it cannot take a missing value."""
+        left_out = np.zeros(len(columns[self.encoder.names[0]]), bool)
+        if self.handle_invalid == "keep" and not isinstance(self.encoder, PlainColumns):
+            return left_out
+        for name, invalid in self.encoder.invalid(columns):
+            if self.handle_invalid == "error" and invalid.any():
+                raise DataError(
+                    f"Column '{name}' holds {columns[name][int(invalid.argmax())].as_py()!r:.80}, which is missing or "
+                    "was not seen in training. Set handleInvalid to 'keep' or 'skip' to allow that."
+                )
+            left_out |= invalid
+        return left_out
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,40 +114,18 @@ class FittedStage:
             raise TypeError(f"A stage scores a pandas DataFrame, not a {type(frame).__name__}.")
         with plain_errors():
             arrays = [to_arrow(frame, name) for name in self.features]
-            for encoding, array in zip(getattr(self._encoder, "encodings", ()), arrays):
+            for encoding, array in zip(self._encoder.encodings, arrays):
                 if isinstance(encoding, Time):
                     check_time_zone(encoding, array)
-            scores = self._score(arrays)
+            scores = processing_of(self).score(self.network, arrays)
         results = dict(zip((part.name for part in scores.type), scores.flatten()))
         columns = {name: results[result].to_numpy(zero_copy_only=False) for result, name in self._output_cols.items()}
         return pd.DataFrame(columns, frame.index), scores.is_valid().to_numpy(zero_copy_only=False)
 
-    def _score(self, arrays: list[pa.Array], origins: pa.Array | None = None) -> pa.StructArray:
-        """The results for each row of the features. Null for a row that is skipped, or that the network cannot take."""
-        columns = dict(zip(self._encoder.names, arrays))
-        refused = self._refused(columns)
-        origin = None if origins is None else "\0"  # No column has this name.
-        columns |= {origin: origins} if origin else {}
-        if refused.any():
-            columns = {name: array.filter(pa.array(~refused)) for name, array in columns.items()}
-        shapes = dict(zip(self._encoder.names, getattr(self._encoder, "shapes", ())))
-        outputs = run_by_length(columns, shapes, lambda rows: run_network(self.network, self._encoder, rows, origin))
-        results = self._target.decode(outputs.reshape(len(outputs), self._target.outputs))
-        scores = pa.StructArray.from_arrays(list(results.values()), list(results))
-        return scores.take(pa.array(np.cumsum(~refused) - 1, mask=refused)) if refused.any() else scores
 
-    def _refused(self, columns: Columns) -> np.ndarray:
-        refused = np.zeros(len(columns[self._encoder.names[0]]), bool)
-        if self._handle_invalid == "keep" and not isinstance(self._encoder, PlainColumns):
-            return refused
-        for name, invalid in self._encoder.invalid(columns):
-            if self._handle_invalid == "error" and invalid.any():
-                raise DataError(
-                    f"Column '{name}' holds {columns[name][int(invalid.argmax())].as_py()!r:.80}, which is missing or "
-                    "was not seen in training. Set handleInvalid to 'keep' or 'skip' to allow that."
-                )
-            refused |= invalid
-        return refused
+def processing_of(stage: FittedStage) -> Processing:
+    """Returns a stage's encoder, target and settings. It is no method, so that they stay out of the public API."""
+    return Processing(stage._encoder, stage._target, stage._output_cols, stage._handle_invalid)
 
 
 def run_network(network: Module, encoder: Encoder, columns: Columns, origin: str | None = None) -> np.ndarray:

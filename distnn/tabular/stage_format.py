@@ -25,7 +25,7 @@ from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 from distnn.tabular.encoder import Encoder, PlainColumns, TableEncoder
 from distnn.tabular.encodings import ENCODINGS, Scale, digests
-from distnn.tabular.model import FittedStage
+from distnn.tabular.model import FittedStage, processing_of
 from distnn.tabular.targets import Classes, Quantity
 
 Part = tuple[str, int, bytes]
@@ -125,13 +125,14 @@ def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
 
 
 def parts_of(stage: FittedStage, **more: Any) -> list[Part]:
+    processing = processing_of(stage)
     description = {
         "features": stage.features,
         "history": stage.history,
-        "encoder": _describe_encoder(stage._encoder),
-        "target": _tagged(stage._target),
-        "output_cols": stage._output_cols,
-        "handle_invalid": stage._handle_invalid,
+        "encoder": _describe_encoder(processing.encoder),
+        "target": _tagged(processing.target),
+        "output_cols": processing.output_cols,
+        "handle_invalid": processing.handle_invalid,
     }
     return pack(description | more, stage.network)
 

@@ -19,15 +19,16 @@ from pyspark.sql.types import DataType, StructField, TimestampNTZType, Timestamp
 
 from distnn.data.local import plain_errors
 from distnn.nn.module import Module
-from distnn.spark import predict as scoring
 from distnn.spark.images import as_trained
 from distnn.spark.ml.params import ClassifierParams, StageParams
 from distnn.spark.ml.persistence import StageReader, StageWriter
 from distnn.spark.ml.schema import columns_of, origin_of
+from distnn.spark.predict import pack, unpacked, with_scores
 from distnn.spark.shipping import ship_distnn
 from distnn.tabular import stage_format
 from distnn.tabular.encoder import TableEncoder
-from distnn.tabular.model import FittedStage
+from distnn.tabular.model import FittedStage, Processing, processing_of
+from distnn.tabular.targets import Classes
 from distnn.train.history import History
 
 _VECTORS = ("rawPrediction", "probability")
@@ -62,30 +63,33 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
         stage, df = self.stage, as_trained(self.network, dataset)
         if not hasattr(type(df), "sparkSession"):
             return stage.transform(df)
-        outputs = stage._output_cols | self._indexed_label_col(df)
+        processing = processing_of(stage)
+        outputs = processing.output_cols | self._indexed_label_col(df)
         if taken := [name for name in outputs.values() if name.lower() in map(str.lower, df.columns)]:
             raise ValueError(
                 f"The DataFrame already has a column '{taken[0]}'. Drop it, or give the output another name."
             )
         features = columns_of(df, stage.features)
-        origin = None if isinstance(stage._encoder, TableEncoder) else origin_of(df, stage.features)
+        origin = None if isinstance(processing.encoder, TableEncoder) else origin_of(df, stage.features)
         label = self.getLabelCol() if _INDEXED_LABEL in outputs else None
         inputs = columns_of(df, [*stage.features, *filter(None, [origin, label])])
         with plain_errors():  # No rows show what the types alone can: a wrong one, and those of the results.
             empty = [_no_rows(field.dataType) for field in df.select(inputs).schema]
-            if isinstance(stage._encoder, TableEncoder):
-                stage._encoder.encode(dict(zip(stage._encoder.names, empty[: len(features)])))
-            results = _results(stage, bool(origin), bool(label), empty).type
+            if isinstance(processing.encoder, TableEncoder):
+                processing.encoder.encode(dict(zip(processing.encoder.names, empty[: len(features)])))
+            results = _results(stage.network, processing, bool(origin), bool(label), empty).type
 
         ship_distnn(df.sparkSession, check=False)
-        package = scoring.pack(stage.network, replace(stage, network=Module(), history=[]))
+        package = pack(stage.network, processing)
         score = functools.partial(_score, package, bool(origin), bool(label))
         name = f"scores_{uuid.uuid4().hex}"
         scored, scores = (
-            scoring.with_scores(df, inputs, score, StructField(name, from_arrow_type(results))),
+            with_scores(df, inputs, score, StructField(name, from_arrow_type(results))),
             F.col(name),
         )
-        if stage._handle_invalid == "skip":  # A filter would be pushed below the projection, and score each row twice.
+        if (
+            processing.handle_invalid == "skip"
+        ):  # A filter would be pushed below the projection, and score each row twice.
             scored = scored.withColumn(name, F.explode(F.filter(F.array(scores), lambda each: each.isNotNull())))
         columns = [
             F.when(scores.isNotNull(), array_to_vector(scores[result])) if result in _VECTORS else scores[result]
@@ -143,17 +147,19 @@ def _no_rows(kind: DataType) -> pa.Array:
 
 
 def _score(package: bytes, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]) -> pa.Array:
-    with scoring.unpacked(package) as (network, stage):
-        return _results(replace(stage, network=network), has_origin, has_label, arrays)
+    with unpacked(package) as (network, processing):
+        return _results(network, processing, has_origin, has_label, arrays)
 
 
-def _results(stage: Any, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]) -> pa.StructArray:
+def _results(
+    network: Module, processing: Processing, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]
+) -> pa.StructArray:
     """`arrays` are the features, then the origins and the labels, if they are there."""
-    count = len(stage.features)
-    scores = stage._score(list(arrays[:count]), arrays[count] if has_origin else None)
-    if not has_label:
+    count = len(processing.encoder.names)
+    scores = processing.score(network, arrays[:count], arrays[count] if has_origin else None)
+    if not (has_label and isinstance(processing.target, Classes)):
         return scores
     names = [*(field.name for field in scores.type), _INDEXED_LABEL]
     return pa.StructArray.from_arrays(
-        [*scores.flatten(), stage._target.indexed(arrays[-1])], names, mask=scores.is_null()
+        [*scores.flatten(), processing.target.indexed(arrays[-1])], names, mask=scores.is_null()
     )

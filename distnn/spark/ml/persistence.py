@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from pyspark.errors import AnalysisException
+from pyspark.ml.param import Params
 from pyspark.ml.util import DefaultParamsReader, MLReader, MLWriter
 from pyspark.sql.pandas.types import from_arrow_schema
 
@@ -29,7 +30,7 @@ STAGE = Result("a saved stage", f"/{FOLDER}/", (f"/{FOLDER}", f"/{_METADATA}"), 
 class StageWriter(MLWriter):
     """All that can fail in a stage itself does so when this is made, before anything is overwritten."""
 
-    def __init__(self, stage: Any, parts: list[Part], aside: tuple[str, ...] = ()) -> None:
+    def __init__(self, stage: Params, parts: list[Part], aside: tuple[str, ...] = ()) -> None:
         super().__init__()
         self._parts = parts
         params, defaults = (

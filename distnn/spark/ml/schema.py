@@ -13,11 +13,12 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.spark.columns import find_field, is_vector, plain_column, quoted, select_columns
+from distnn.spark.ml.params import EstimatorParams
 from distnn.tabular.columns import Kind
 from distnn.tabular.statistics import TableRoles
 
 
-def table_roles(df: DataFrame, stage: Any, classifies: bool) -> TableRoles:
+def table_roles(df: DataFrame, stage: EstimatorParams, classifies: bool) -> TableRoles:
     fields = [find_field(df, name, "featuresCol") for name in stage._feature_names()]
     label = find_field(df, stage.getLabelCol(), "labelCol")
     if label in fields:
