@@ -21,12 +21,6 @@ def sizes(value: Size, name: str, least: int, axes: int = 2) -> tuple[int, ...]:
     return tuple(map(operator.index, values * (axes // len(values))))
 
 
-def whole_number(value: int, name: str) -> int:
-    if not isinstance(value, (int, np.integer)) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)
-
-
 def window_of(kernel_size: Size, stride: Size, padding: Size | str, dilation: Size) -> Window:
     arguments = (
         tuple(value) if isinstance(value, list) else value for value in (kernel_size, stride, padding, dilation)

@@ -10,12 +10,12 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from distnn import storage
+from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField
 from distnn.data.values import scale_bytes
 
@@ -137,12 +137,12 @@ class _ByteSource(DifferentiableField):
         super().__init__(np.empty(0, np.float32))
         path = storage.without_credentials(path) if storage.is_uri(path) else path
         self.path, self.resource_path, self.pipelined = path, storage.without_credentials(resource_path), pipelined
-        self.field_count = None if field_count is None else _whole("field_count", field_count, 0)
-        self.update_period = _whole("update_period", update_period, 1)
-        self.header_len = _whole("header_len", header_len, 0)
-        self.offset, self.stride = _whole("offset", offset, 0), _whole("stride", stride, 1)
-        self.reset_state = _whole("reset_state", reset_state, 0)
-        self._batch_size = _whole("batch_size", batch_size, 1)
+        self.field_count = None if field_count is None else whole_number("field_count", field_count, 0)
+        self.update_period = whole_number("update_period", update_period, 1)
+        self.header_len = whole_number("header_len", header_len, 0)
+        self.offset, self.stride = whole_number("offset", offset, 0), whole_number("stride", stride, 1)
+        self.reset_state = whole_number("reset_state", reset_state, 0)
+        self._batch_size = whole_number("batch_size", batch_size, 1)
         if offset >= stride:
             raise ValueError(f"offset={offset} must be below stride={stride}: worker i of n takes offset=i, stride=n.")
 
@@ -228,8 +228,8 @@ class ByteDataSource(_ByteSource):
             raise ValueError(
                 f"field_shape must be a tuple of 0 to 3 sides, such as (28, 28), but it is {field_shape!r}."
             )
-        self.field_shape = tuple(_whole("Each side of field_shape", side, 1) for side in field_shape)
-        self.vector_len = _whole("vector_len", vector_len, 1)
+        self.field_shape = tuple(whole_number("Each side of field_shape", side, 1) for side in field_shape)
+        self.vector_len = whole_number("vector_len", vector_len, 1)
         schedule = update_period, header_len, resource_path, pipelined, offset, stride, reset_state
         super().__init__(path, batch_size, field_count, *schedule, record_shape=(*self.field_shape, self.vector_len))
 
@@ -254,7 +254,7 @@ class ByteLabelSource(_ByteSource):
         stride: int = 1,
         reset_state: int = 0,
     ) -> None:
-        self.num_classes = _whole("num_classes", num_classes, 1)
+        self.num_classes = whole_number("num_classes", num_classes, 1)
         if num_classes > 256:
             raise ValueError(f"A label is one byte, so num_classes is at most 256, but it is {num_classes}.")
         schedule = update_period, header_len, resource_path, pipelined, offset, stride, reset_state
@@ -262,9 +262,3 @@ class ByteLabelSource(_ByteSource):
 
     def _value(self, records: np.ndarray) -> np.ndarray:
         return (records[:, None] == np.arange(self.num_classes)).astype(np.float32)
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, but it is {value!r}.")
-    return int(value)

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from distnn.arguments import whole_number
 from distnn.autodiff.arithmetic import Operand, where
 from distnn.autodiff.attention import attention_weights, weighted_values
 from distnn.autodiff.dense import linear
 from distnn.autodiff.field import DifferentiableField, Parameter, ShapeError, as_field, parameter, recording
-from distnn.autodiff.sliding import whole_number
 from distnn.nn.dropout import checked_probability, dropout
 from distnn.nn.linear import Linear
 from distnn.nn.module import Module
@@ -59,11 +59,11 @@ class MultiheadAttention(Module):
         batch_first: bool = False,
     ) -> None:
         super().__init__()
-        self.embed_dim, self.num_heads = whole_number(embed_dim, "embed_dim"), whole_number(num_heads, "num_heads")
+        self.embed_dim, self.num_heads = whole_number("embed_dim", embed_dim), whole_number("num_heads", num_heads)
         if embed_dim % num_heads:
             raise ValueError(f"The number of heads must divide the width, but got {num_heads} and {embed_dim}.")
-        self.kdim = self.embed_dim if kdim is None else whole_number(kdim, "kdim")
-        self.vdim = self.embed_dim if vdim is None else whole_number(vdim, "vdim")
+        self.kdim = self.embed_dim if kdim is None else whole_number("kdim", kdim)
+        self.vdim = self.embed_dim if vdim is None else whole_number("vdim", vdim)
         self.dropout, self.batch_first = checked_probability(dropout), bool(batch_first)
         is_packed = self.kdim == self.vdim == embed_dim
         self.in_proj_weight = _xavier(3 * embed_dim, embed_dim) if is_packed else None

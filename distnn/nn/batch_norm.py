@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from distnn.arguments import whole_number
 from distnn.autodiff.batch_norm import batch_norm
 from distnn.autodiff.field import DifferentiableField, ShapeError, parameter
-from distnn.autodiff.sliding import whole_number
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
 
@@ -27,7 +27,7 @@ class BatchNorm(Module):
         super().__init__()
         if momentum is None or not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be a number from 0 to 1, not {momentum}.")
-        self.num_features = whole_number(num_features, "num_features")
+        self.num_features = whole_number("num_features", num_features)
         self.eps = eps
         self.momentum = momentum
         self.weight = parameter(np.ones(num_features)) if affine else None

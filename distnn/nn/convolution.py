@@ -2,9 +2,10 @@
 
 import math
 
+from distnn.arguments import whole_number
 from distnn.autodiff.convolution import conv1d, conv2d, conv_transpose2d
 from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.sliding import Size, sizes, whole_number, window_of
+from distnn.autodiff.sliding import Size, sizes, window_of
 from distnn.kernels.memory import Scratch
 from distnn.nn.module import Module
 from distnn.nn.weights import uniform_parameter
@@ -28,13 +29,13 @@ class Convolution(Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.in_channels = whole_number(in_channels, "in_channels")
-        self.out_channels = whole_number(out_channels, "out_channels")
+        self.in_channels = whole_number("in_channels", in_channels)
+        self.out_channels = whole_number("out_channels", out_channels)
         self.kernel_size = sizes(kernel_size, "kernel_size", 1, self._axes)
         self.stride = sizes(stride, "stride", 1, self._axes)
         self.padding = padding if isinstance(padding, str) else sizes(padding, "padding", 0, self._axes)
         self.dilation = sizes(dilation, "dilation", 1, self._axes)
-        self.groups = whole_number(groups, "groups")
+        self.groups = whole_number("groups", groups)
         window_of(self.kernel_size, self.stride, self.padding, self.dilation)
         if in_channels % groups or out_channels % groups:
             raise ValueError(

@@ -1,8 +1,8 @@
 """The dense layer."""
 
+from distnn.arguments import whole_number
 from distnn.autodiff.dense import linear
 from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.sliding import whole_number
 from distnn.nn.module import Module
 from distnn.nn.weights import uniform_parameter
 
@@ -12,8 +12,8 @@ class Linear(Module):
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
-        self.in_features = whole_number(in_features, "in_features")
-        self.out_features = whole_number(out_features, "out_features")
+        self.in_features = whole_number("in_features", in_features)
+        self.out_features = whole_number("out_features", out_features)
         self.weight = uniform_parameter((self.out_features, self.in_features), in_features)
         self.bias = uniform_parameter((self.out_features,), in_features) if bias else None
 

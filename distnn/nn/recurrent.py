@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from distnn.arguments import whole_number
 from distnn.autodiff.arithmetic import Operand
 from distnn.autodiff.field import DifferentiableField, ShapeError, as_field
 from distnn.autodiff.recurrent import GATES, recurrent
 from distnn.autodiff.shaping import cat, stack
-from distnn.autodiff.sliding import whole_number
 from distnn.nn.dropout import checked_probability, dropout
 from distnn.nn.module import Module
 from distnn.nn.weights import uniform_parameter
@@ -29,9 +29,9 @@ class _Recurrent(Module):
         bidirectional: bool = False,
     ) -> None:
         super().__init__()
-        self.input_size = whole_number(input_size, "input_size")
-        self.hidden_size = whole_number(hidden_size, "hidden_size")
-        self.num_layers = whole_number(num_layers, "num_layers")
+        self.input_size = whole_number("input_size", input_size)
+        self.hidden_size = whole_number("hidden_size", hidden_size)
+        self.num_layers = whole_number("num_layers", num_layers)
         self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
         self.dropout = checked_probability(dropout)
         width = GATES[self._cell] * self.hidden_size

@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable
 
+from distnn.arguments import whole_number
 from distnn.autodiff.activations import gelu
 from distnn.autodiff.arithmetic import Operand
 from distnn.autodiff.dense import relu
 from distnn.autodiff.field import DifferentiableField, as_field
-from distnn.autodiff.sliding import whole_number
 from distnn.nn.attention import MultiheadAttention
 from distnn.nn.containers import ModuleList
 from distnn.nn.dropout import Dropout
@@ -80,7 +80,7 @@ class TransformerEncoder(Module):
         self, encoder_layer: Module, num_layers: int, norm: Module | None = None, enable_nested_tensor: bool = True
     ) -> None:
         super().__init__()
-        self.num_layers = whole_number(num_layers, "num_layers")
+        self.num_layers = whole_number("num_layers", num_layers)
         self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
         self.norm = norm
 

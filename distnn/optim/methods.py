@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from distnn.arguments import check_range
 from distnn.kernels import update as rules
-from distnn.optim.checks import check_range
 from distnn.optim.optimizer import Optimizer
 from distnn.optim.schedules import Schedule
 from distnn.optim.updater import Span

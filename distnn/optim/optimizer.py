@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
-from distnn.optim.checks import check_range
+from distnn.arguments import check_range
 from distnn.optim.schedules import Schedule
 from distnn.optim.updater import Span, Updater
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from distnn.arguments import check_choice, check_range
 from distnn.kernels.memory import Array
-from distnn.optim.checks import check_choice, check_range
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Schedule:
     def __post_init__(self) -> None:
         check_range(self, "lr", self.lr)
         check_range(self, "warmup", self.warmup)
-        check_choice(self, "unit", self.unit, "epoch", "step")
+        check_choice(f"{type(self).__name__}'s unit", self.unit, "epoch", "step")
 
     def __call__(self, step: int, total_steps: int, steps_per_epoch: int) -> float:
         """The rate for the update that follows `step` finished ones."""
@@ -146,8 +146,8 @@ class ReduceLROnPlateau(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice(self, "mode", self.mode, "min", "max")
-        check_choice(self, "threshold_mode", self.threshold_mode, "rel", "abs")
+        check_choice(f"{type(self).__name__}'s mode", self.mode, "min", "max")
+        check_choice(f"{type(self).__name__}'s threshold_mode", self.threshold_mode, "rel", "abs")
         check_range(self, "factor", self.factor, below=1, positive=True)
         for name in ("patience", "threshold", "cooldown", "min_lr"):
             check_range(self, name, getattr(self, name))

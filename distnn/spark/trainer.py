@@ -13,6 +13,7 @@ from pyspark import RDD
 from pyspark.sql import SparkSession
 
 from distnn import storage
+from distnn.arguments import whole_number
 from distnn.callbacks import Callback
 from distnn.cluster.backend import Backend
 from distnn.cluster.connected import ExchangeSettings
@@ -32,7 +33,6 @@ from distnn.spark.predict import predict as predict_frame
 from distnn.spark.rdd.backend import RddBackend
 from distnn.spark.shipping import is_connect
 from distnn.train.base import BaseTrainer
-from distnn.train.config import whole_number
 from distnn.train.evaluation import combine
 from distnn.train.history import History
 from distnn.train.run import Run

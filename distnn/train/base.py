@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distnn import storage
+from distnn.arguments import whole_number
 from distnn.callbacks import Callback
 from distnn.data.batch import Transform
 from distnn.data.summary import Summary
@@ -19,7 +20,7 @@ from distnn.optim.optimizer import Optimizer
 from distnn.pytorch.module import loss_for
 from distnn.train import fingerprint
 from distnn.train.checkpoint import Checkpoints, Fingerprint
-from distnn.train.config import Plan, Recipe, as_list, transform_list, whole_number
+from distnn.train.config import Plan, Recipe, as_list, transform_list
 from distnn.train.history import History
 from distnn.train.preflight.checks import check_settings, try_rows, try_training_rows
 from distnn.train.preflight.coupling import couples_rows

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from distnn.data.batch import Transform
@@ -57,14 +56,6 @@ class Plan:
 
     def is_checkpoint_step(self, step: int) -> bool:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, but it is {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, but it is {value}.")
-    return int(value)
 
 
 def as_list(value: Any) -> list[Any]:

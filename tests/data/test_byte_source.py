@@ -121,8 +121,7 @@ def test_records_are_read_by_range_from_any_directory(eleven, monkeypatch):
         ({"batch_size": 6, "stride": 2}, "need at least 12"),
         ({"offset": 2, "stride": 2}, "must be below stride"),
         ({"field_shape": (1, 1, 1, 1)}, "0 to 3 sides"),
-        ({"field_shape": (0,)}, "field_shape must be a whole number"),
-        ({"batch_size": 1.5}, "batch_size must be"),
+        ({"field_shape": (0,)}, "field_shape must be at least 1"),
         *(({name: 0}, f"{name} must be") for name in ("vector_len", "batch_size", "update_period", "stride")),
         *(({name: -1}, f"{name} must be") for name in ("header_len", "offset", "reset_state")),
     ],
@@ -130,6 +129,11 @@ def test_records_are_read_by_range_from_any_directory(eleven, monkeypatch):
 def test_arguments_are_checked_at_construction(eleven, options, problem):
     with pytest.raises(ValueError, match=problem):
         ByteDataSource(eleven, **{"field_shape": (), "vector_len": 1, "batch_size": 2, **options})
+
+
+def test_a_size_that_is_not_whole_is_refused(eleven):
+    with pytest.raises(TypeError, match="batch_size must be a whole number"):
+        ByteDataSource(eleven, (), 1, batch_size=1.5)
 
 
 def test_files_that_cannot_be_sources(eleven):

@@ -106,7 +106,7 @@ def test_plateau_follows_the_training_loss_without_validation():
     [
         (lambda: optim.StepLR(0.1, 0), "step_size must be above 0"),
         (lambda: optim.StepLR(optim.SGD(), 1), "lr must be a number"),
-        (lambda: optim.Schedule(0.1, unit="batch"), "unit must be one of"),
+        (lambda: optim.Schedule(0.1, unit="batch"), "unit must be 'epoch' or 'step'"),
         (lambda: optim.CosineAnnealingLR(0.1, warmup=-1), "warmup must be at least 0"),
         (lambda: optim.ReduceLROnPlateau(0.1, factor=1), "below 1"),
         (

@@ -11,12 +11,13 @@ import pyarrow as pa
 from pyspark.ml.param import Param, Params, TypeConverters
 
 from distnn import storage
+from distnn.arguments import whole_number
 from distnn.data.local import plain_errors
 from distnn.data.readers import input_shapes
 from distnn.nn.module import Module
 from distnn.tabular import columns as cells
 from distnn.tabular.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
-from distnn.train.config import transform_list, whole_number
+from distnn.train.config import transform_list
 
 Check = Callable[[str, Any], Any]
 

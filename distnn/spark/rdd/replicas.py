@@ -14,10 +14,10 @@ import cloudpickle
 import numpy as np
 from pyspark import RDD, Broadcast, SparkContext
 
+from distnn.arguments import whole_number
 from distnn.formats.pickles import deserialize
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
-from distnn.train.config import whole_number
 from distnn.train.replica import Blueprint, Cache
 from distnn.train.state import average
 
