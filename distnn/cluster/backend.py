@@ -8,11 +8,10 @@ from typing import Any, Protocol
 
 from distnn.data.summary import Summary
 from distnn.kernels.memory import Array
-from distnn.train.config import Plan
+from distnn.train.config import Plan, Resources
 from distnn.train.evaluation import Scores
 from distnn.train.history import Record
 from distnn.train.loop import Report
-from distnn.train.progress import Resources
 from distnn.train.replica import Blueprint
 from distnn.train.state import Position, Snapshot
 

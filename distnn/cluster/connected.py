@@ -33,10 +33,9 @@ from distnn.cluster.worker import Assignment, Unfinished, Work
 from distnn.data.summary import Summary
 from distnn.exchange import Credentials, Listener
 from distnn.kernels.memory import Array
-from distnn.train.config import Plan
+from distnn.train.config import Plan, Resources
 from distnn.train.history import Record
 from distnn.train.loop import REFRESH_S, Report, sum_spec
-from distnn.train.progress import Resources
 from distnn.train.replica import Blueprint
 from distnn.train.state import Snapshot
 

@@ -56,15 +56,15 @@ def _follow_launch(run: Run, backend: Backend, timeout_s: float) -> list[Array]:
                     run.resources = resources
                     logger.info("Training on %d task(s), from step %d.", resources.tasks, run.snapshot.position.step)
                 case Progressed(position):
-                    run.bar.show(position)
+                    run.progressed(position)
                 case SnapshotTaken(reports, resume):
                     resume(run.save(list(reports.values())))
                     stragglers.observe(reports, run.resources.threads)
-                    run.checkpoint_if_due()
+                    run.tasks_resumed()
                 case EpochEnded(scores, resume):
                     record = run.end_epoch(scores)
                     resume(None if run.finished else record)
-                    run.checkpoint_if_due()
+                    run.tasks_resumed()
                 case Finished(extras):
                     return extras
     raise TaskFailure("The tasks left before the fit had finished.")

@@ -26,7 +26,7 @@ from distnn.train.config import Plan, Recipe
 from distnn.train.evaluation import Scores, score_shards
 from distnn.train.history import Record
 from distnn.train.loop import REFRESH_S, Report, StepLoop
-from distnn.train.replica import Blueprint, Cache, Crew
+from distnn.train.replica import Blueprint, Cache, ReplicaThreads
 from distnn.train.state import Position, Snapshot
 
 S = TypeVar("S", bound=Sum)
@@ -106,8 +106,8 @@ def evaluate(
             [shards] = _load(task, [summary], replicas, stack, lambda: None)
             stack.callback(free_gpu_memory)
             blueprint, recipe, weights = fetch()
-            with Crew(list(shards), task.threads) as crew:
-                return score_shards(blueprint.scoring_replicas(shards, weights, recipe.loss), shards, recipe, crew)
+            with ReplicaThreads(list(shards), task.threads) as threads:
+                return score_shards(blueprint.scoring_replicas(shards, weights, recipe.loss), shards, recipe, threads)
         except _InputLost:
             raise
         except Exception as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -15,13 +14,11 @@ from pyspark.sql import SparkSession
 from distnn import storage
 from distnn.arguments import whole_number
 from distnn.callbacks import Callback
-from distnn.cluster.backend import Backend
 from distnn.cluster.connected import ExchangeSettings
 from distnn.cluster.coordinator import coordinate
 from distnn.data.batch import Transform
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
-from distnn.kernels.memory import Array
 from distnn.metrics import Metric
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
@@ -32,11 +29,9 @@ from distnn.spark.job import Status
 from distnn.spark.predict import predict as predict_frame
 from distnn.spark.rdd.backend import RddBackend
 from distnn.spark.shipping import is_connect
-from distnn.train.base import BaseTrainer
 from distnn.train.evaluation import combine
 from distnn.train.history import History
-from distnn.train.run import Run
-from distnn.train.trainer import predict_arrays
+from distnn.train.trainer import BaseTrainer, predict_arrays
 
 
 class SparkTrainer(BaseTrainer):
@@ -135,15 +130,12 @@ class SparkTrainer(BaseTrainer):
         with (
             images.learning_classes(self.model, data, validation, label_col) as (data, validation),
             closing(RddBackend(spark, columns, self._exchange, self._port)) as backend,
+            closing(Status(spark.sparkContext)) as status,
         ):
             training = backend.shard(data, "training", start.snapshot.replicas)
             held_out = None if validation is None else backend.shard(validation, "validation", start.snapshot.replicas)
-            return self._fit(start, training, held_out, functools.partial(self._train, spark, backend))
-
-    def _train(self, spark: SparkSession, backend: Backend, run: Run) -> list[Array]:
-        with closing(Status(spark.sparkContext)) as status:
-            run.bar.listener = status.post
-            return coordinate(run, backend, self._timeout_s, self._max_restarts)
+            limits = self._timeout_s, self._max_restarts
+            return self._fit(start, training, held_out, lambda run: coordinate(run, backend, *limits), status.post)
 
     def evaluate(
         self,

@@ -58,6 +58,16 @@ class Plan:
         return self.checkpoint_every is not None and step % self.checkpoint_every == 0
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What a fit runs on."""
+
+    cores: int  # All that are available, used or not.
+    tasks: int
+    threads: int  # For each task.
+    exchange: str | None = None
+
+
 def as_list(value: Any) -> list[Any]:
     """A list of what was given: nothing, one item or several."""
     if value is None:

@@ -11,7 +11,7 @@ from distnn.data.shards import Shard
 from distnn.kernels.memory import Array
 from distnn.nn.random import drawing_from
 from distnn.train.config import MIN_ROWS_PER_REPLICA, Recipe
-from distnn.train.replica import Crew, Replica
+from distnn.train.replica import Replica, ReplicaThreads
 
 Scores = list[Array]
 """Of some rows: the loss's sum and weight, then each metric's partial result."""
@@ -24,14 +24,14 @@ def score_shards(
     replicas: Mapping[int, Replica],
     shards: Mapping[int, Shard],
     recipe: Recipe,
-    crew: Crew,
+    threads: ReplicaThreads,
     tick: Callable[[], None] = lambda: None,
 ) -> dict[int, Scores]:
     """The scores of each shard that has rows. `tick` is called before each batch."""
     scores: dict[int, Scores] = {}
 
     def score_batch(replica: Replica, batch: MiniBatch, rng: np.random.Generator) -> Scores:
-        crew.check_wanted()
+        threads.check_wanted()
         tick()
         batch = apply_transforms(batch, recipe.transform, (), rng)
         output, *loss = replica.evaluate(batch)
@@ -48,7 +48,7 @@ def score_shards(
         if merged:
             scores[index] = _merge(merged, recipe)
 
-    crew.run(score)
+    threads.run(score)
     return scores
 
 

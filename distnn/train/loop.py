@@ -23,7 +23,7 @@ from distnn.nn.random import drawing_from
 from distnn.train.config import Plan
 from distnn.train.evaluation import Scores, score_shards
 from distnn.train.history import Record
-from distnn.train.replica import Blueprint, Cache, Crew, Replica, load_extras
+from distnn.train.replica import Blueprint, Cache, Replica, ReplicaThreads, load_extras
 from distnn.train.state import Position, Snapshot, checksum
 
 PHASES = ("data_s", "compute_s", "exchange_s", "waiting_s")
@@ -163,7 +163,7 @@ class StepLoop:
         It raises FloatingPointError, in every task at the same step, if the loss is not finite.
         """
         self._sum, self._supervisor, self._timer = gradient_sum, supervisor, SnapshotTimer()
-        with Crew(list(self.cache.replicas), threads) as self._crew:
+        with ReplicaThreads(list(self.cache.replicas), threads) as self._threads:
             while self._plan.has_work(self._position, until):
                 self._train_epoch(until)
                 average_extras = self._snapshot()
@@ -191,7 +191,7 @@ class StepLoop:
             if self._sum.behind:
                 total = self._skip()
             else:
-                self._crew.run(self._differentiate)
+                self._threads.run(self._differentiate)
                 if 0 in self._tallies:  # One task's clock decides, and the sum tells the others.
                     tallies[0][_SNAPSHOT_WANTED] = self._timer.is_due()
                 total = self._sum.add(gradients, tallies, list(self._touched.values()))
@@ -263,7 +263,9 @@ class StepLoop:
         own_extras = {index: [array.copy() for array in each.extra_parameters()] for index, each in replicas.items()}
         for replica in replicas.values():
             load_extras(replica, average_extras)
-        scores = score_shards(replicas, shards, self._recipe, self._crew, lambda: self._supervisor.tick(self._position))
+        scores = score_shards(
+            replicas, shards, self._recipe, self._threads, lambda: self._supervisor.tick(self._position)
+        )
         for index, replica in replicas.items():
             load_extras(replica, own_extras[index])
         return scores

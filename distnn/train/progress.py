@@ -1,85 +1,34 @@
-"""Shows how far a fit has come: a bar where someone is watching, and plain lines in a log.
-
-What an epoch's times say about the settings.
-"""
+"""What a fit tells the user: its progress, and hints on settings that would make it faster."""
 
 import logging
 import sys
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TextIO
 
 from tqdm import TqdmWarning, tqdm
 
-from distnn.train.config import MIN_ROWS_PER_REPLICA, Plan
+from distnn.train.config import MIN_ROWS_PER_REPLICA, Plan, Resources
 from distnn.train.history import Record
+from distnn.train.run import Observer, Run
 from distnn.train.state import Position
-
-MIN_SECONDS_LEFT = 20.0  # A fit that is nearly over is not worth a warning.
-_PEER_BYTES = 4 << 20  # From about this much a step, the driver is the bottleneck.
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a fit runs on."""
-
-    cores: int  # Those that it could have.
-    tasks: int
-    threads: int  # Of each task.
-    exchange: str | None = None
-
-
-def advise(record: Record, plan: Plan, resources: Resources, weight_bytes: int) -> dict[str, str]:
-    """Changes that would clearly make the fit faster, by the setting that they concern."""
-    if record["seconds"] * (plan.epochs - record["epoch"]) < MIN_SECONDS_LEFT:
-        return {}
-    advice = {}
-    batch_size, replicas = plan.recipe.batch_size, plan.replicas
-    rows = batch_size / replicas
-    busy_cores = min(replicas, resources.tasks * resources.threads)
-    data, exchange = record["data_s"] / record["seconds"], record["exchange_s"] / record["seconds"]
-    driver_is_busy = resources.tasks >= 4 or (resources.tasks > 1 and resources.tasks * weight_bytes >= _PEER_BYTES)
-    if exchange > 0.25 and resources.exchange == "driver" and driver_is_busy:
-        advice["exchange"] = (
-            f"Summing gradients on the driver takes {exchange:.0%} of the time. "
-            "exchange='peer' spreads that work over the tasks, and gives the same bits."
-        )
-    if exchange > 0.4 and not advice:
-        advice["batch_size"] = (
-            f"Summing gradients takes {exchange:.0%} of the time, with {rows:.3g} rows a step for each replica. "
-            f"batch_size={4 * batch_size} would sum a quarter as often."
-        )
-    fitting = plan.recipe.default_replicas(resources.cores)
-    if replicas > busy_cores and (rows < MIN_ROWS_PER_REPLICA or (replicas % busy_cores and replicas < 2 * busy_cores)):
-        advice["replicas"] = (
-            f"{replicas} replicas take turns on {busy_cores} cores, with {rows:.3g} rows a step each. "
-            f"replicas={busy_cores} would be faster."
-        )
-    elif fitting >= 2 * replicas and exchange < 0.1:
-        advice["replicas"] = f"replicas={replicas} leaves most of {resources.cores} cores idle. Try replicas={fitting}."
-    if data > 0.5:
-        advice["transform"] = (
-            f"Making batches takes {data:.0%} of the time. Decode or resize once, before the fit, "
-            "what `transform` does alike in every epoch."
-        )
-    return advice
-
 
 logger = logging.getLogger("distnn")
 
-LINE_GAP_S = 30.0  # Within an epoch.
+LINE_GAP_S = 30.0  # The time between two lines within an epoch.
+MIN_SECONDS_LEFT = 20.0  # A fit that is nearly over is not worth a hint.
+_PEER_BYTES = 4 << 20  # From about this many bytes a step, the driver is the bottleneck.
 
 
-class Progress:
-    """One bar over a fit's steps, and a line for each epoch. Without the bar, a long epoch gets lines as it goes.
+class Progress(Observer):
+    """Shows one bar over a fit's steps, and a line for each epoch. Without the bar, a long epoch gets lines too.
 
-    `shown=None` draws the bar in a terminal or a notebook only. `listener` gets every line, shown or not.
+    `shown=None` draws the bar only in a terminal or a notebook. `on_line` gets every line, shown or not.
     """
 
-    def __init__(self, plan: Plan, shown: bool | None) -> None:
-        self.listener: Callable[[str], None] = lambda line: None
+    def __init__(self, plan: Plan, shown: bool | None, on_line: Callable[[str], None]) -> None:
+        self._on_line = on_line
         self._plan = plan
         self._in_notebook = "ipykernel" in sys.modules
         self._has_bar = (sys.stderr.isatty() or self._in_notebook) if shown is None else shown
@@ -89,40 +38,40 @@ class Progress:
         self._first: tuple[int, float] | None = None
         self._line_at = time.perf_counter()
 
-    def show(self, position: Position) -> None:
+    def on_progress(self, position: Position) -> None:
         if not position.loss_weight or position.step <= self._step:  # A relaunch goes over some steps again.
             return
         plan, now, self._step = self._plan, time.perf_counter(), position.step
-        facts = f"loss {_number(position.loss_sum / position.loss_weight)}"
-        if self._first is None:  # Start-up is no part of the rate.
+        details = f"loss {_number(position.loss_sum / position.loss_weight)}"
+        if self._first is None:  # The rate leaves out the start-up.
             self._first = position.step, now
         else:
             steps_per_s = (position.step - self._first[0]) / (now - self._first[1])
             left = tqdm.format_interval((plan.total_steps - position.step) / steps_per_s)
-            facts += f", {steps_per_s * plan.recipe.batch_size:,.0f} samples/s, {left} left"
+            details += f", {steps_per_s * plan.recipe.batch_size:,.0f} samples/s, {left} left"
         title = f"epoch {position.epoch + 1}/{plan.epochs}"
         if self._has_bar:
-            self._draw(title, facts)
+            self._draw(title, details)
         if now - self._line_at >= LINE_GAP_S and position.step_in_epoch < plan.steps_per_epoch:
-            line = f"{title}, step {position.step_in_epoch}/{plan.steps_per_epoch}: {facts}"
+            line = f"{title}, step {position.step_in_epoch}/{plan.steps_per_epoch}: {details}"
             self._line_at = now
-            self.listener(line)
+            self._on_line(line)
             if not self._has_bar:
-                self._say(line)
+                self._print(line)
 
-    def end_epoch(self, record: Record) -> None:
+    def on_epoch_end(self, run: Run, record: Record) -> None:
         scores = [f"{name} {_number(value)}" for name, value in record.items() if name == "loss" or name[:4] == "val_"]
-        facts = ", ".join([*scores, f"{record['samples_per_s']:,.0f} samples/s"])
-        line, self._line_at = f"epoch {record['epoch']}/{self._plan.epochs}: {facts}", time.perf_counter()
-        self.listener(line)
-        self._say(line)
+        details = ", ".join([*scores, f"{record['samples_per_s']:,.0f} samples/s"])
+        line, self._line_at = f"epoch {record['epoch']}/{self._plan.epochs}: {details}", time.perf_counter()
+        self._on_line(line)
+        self._print(line)
 
-    def close(self) -> None:
+    def on_end(self, run: Run, error: BaseException | None) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    def _say(self, line: str) -> None:
-        """Once: through the logger if the user listens to it, and directly if not."""
+    def _print(self, line: str) -> None:
+        """Prints a line once: through the logger if that would show it, and directly if not."""
         if logger.isEnabledFor(logging.INFO) and logger.hasHandlers():
             with tqdm.external_write_mode():
                 logger.info(line)
@@ -135,7 +84,7 @@ class Progress:
     def _stream(self) -> TextIO:
         return sys.stdout if self._in_notebook else sys.stderr  # A notebook paints stderr red.
 
-    def _draw(self, title: str, facts: str) -> None:
+    def _draw(self, title: str, details: str) -> None:
         if self._bar is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", TqdmWarning)  # A notebook without ipywidgets gets the text bar.
@@ -152,8 +101,57 @@ class Progress:
             )
         self._bar.n = self._step
         self._bar.set_description_str(title, refresh=False)
-        self._bar.set_postfix_str(facts)
+        self._bar.set_postfix_str(details)
 
 
 def _number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
+
+
+class Hints(Observer):
+    """Warns, once for each setting, when an epoch's times show that another value would be faster."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def on_epoch_end(self, run: Run, record: Record) -> None:
+        for setting, hint in find_hints(record, run.plan, run.resources, run.snapshot.weights.nbytes).items():
+            if setting not in self._given:
+                self._given.add(setting)
+                logger.warning(hint)
+
+
+def find_hints(record: Record, plan: Plan, resources: Resources, weight_bytes: int) -> dict[str, str]:
+    """Returns changes that would clearly make the fit faster, keyed by the setting that each concerns."""
+    if record["seconds"] * (plan.epochs - record["epoch"]) < MIN_SECONDS_LEFT:
+        return {}
+    hints = {}
+    batch_size, replicas = plan.recipe.batch_size, plan.replicas
+    rows = batch_size / replicas
+    busy_cores = min(replicas, resources.tasks * resources.threads)
+    data, exchange = record["data_s"] / record["seconds"], record["exchange_s"] / record["seconds"]
+    driver_is_busy = resources.tasks >= 4 or (resources.tasks > 1 and resources.tasks * weight_bytes >= _PEER_BYTES)
+    if exchange > 0.25 and resources.exchange == "driver" and driver_is_busy:
+        hints["exchange"] = (
+            f"Summing gradients on the driver takes {exchange:.0%} of the time. "
+            "exchange='peer' spreads that work over the tasks, and gives the same bits."
+        )
+    if exchange > 0.4 and not hints:
+        hints["batch_size"] = (
+            f"Summing gradients takes {exchange:.0%} of the time, with {rows:.3g} rows a step for each replica. "
+            f"batch_size={4 * batch_size} would sum a quarter as often."
+        )
+    fitting = plan.recipe.default_replicas(resources.cores)
+    if replicas > busy_cores and (rows < MIN_ROWS_PER_REPLICA or (replicas % busy_cores and replicas < 2 * busy_cores)):
+        hints["replicas"] = (
+            f"{replicas} replicas take turns on {busy_cores} cores, with {rows:.3g} rows a step each. "
+            f"replicas={busy_cores} would be faster."
+        )
+    elif fitting >= 2 * replicas and exchange < 0.1:
+        hints["replicas"] = f"replicas={replicas} leaves most of {resources.cores} cores idle. Try replicas={fitting}."
+    if data > 0.5:
+        hints["transform"] = (
+            f"Making batches takes {data:.0%} of the time. Decode or resize once, before the fit, "
+            "what `transform` does alike in every epoch."
+        )
+    return hints

@@ -222,7 +222,7 @@ class _OneBlasThread:
 _one_blas_thread = _OneBlasThread()
 
 
-class Crew:
+class ReplicaThreads:
     """Runs whole replicas on up to `threads` threads, the caller's among them, with BLAS on one thread.
 
     A replica's bits are then the same on any number of threads. Each thread recycles its own memory.
@@ -234,7 +234,7 @@ class Crew:
         self._helpers = ThreadPoolExecutor(max(1, self.threads - 1), "distnn-replica")
         self._dismissed = False
 
-    def __enter__(self) -> Crew:
+    def __enter__(self) -> ReplicaThreads:
         _one_blas_thread.acquire()
         return self
 

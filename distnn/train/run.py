@@ -1,74 +1,83 @@
-"""The driver's side of one fit: its snapshot, records, callbacks and checkpoints."""
+"""The driver's state of one fit, and the observers that are told when it changes."""
 
 from __future__ import annotations
 
-import logging
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from time import perf_counter
+from typing import Any, TypeVar
 
 import numpy as np
 
-from distnn.callbacks import Callback
 from distnn.kernels.memory import Array
 from distnn.nn.flat import split_flat
 from distnn.nn.module import Module
-from distnn.train.checkpoint import Checkpoints, Fingerprint
-from distnn.train.config import Plan, Recipe
+from distnn.train.config import Plan, Recipe, Resources
 from distnn.train.evaluation import Scores, combine
 from distnn.train.history import History, Record
 from distnn.train.loop import PHASES, Report
-from distnn.train.progress import Progress, Resources, advise
 from distnn.train.replica import Blueprint
-from distnn.train.state import Snapshot
+from distnn.train.state import Position, Snapshot
 
-logger = logging.getLogger("distnn")
+_T = TypeVar("_T")
 
 
-def record_names(recipe: Recipe, validated: bool) -> list[str]:
-    scores = [*(f"val_{name}" for name in recipe.score_names), "validation_s"] if validated else []
-    return ["epoch", "loss", *scores, "lr", "samples", "samples_per_s", "seconds", *PHASES]
+class Observer:
+    """Follows a `Run`. Callbacks, checkpoints, the progress display and hints are all observers.
+
+    Every hook runs on the thread that called `fit`. Each observer sees an event even if an earlier one raises.
+    """
+
+    def on_start(self, run: Run) -> None:
+        """Called before any task is launched."""
+
+    def on_progress(self, position: Position) -> None:
+        """Called a few times a second. After a relaunch, the position may go back."""
+
+    def on_epoch_end(self, run: Run, record: Record) -> None:
+        """Called once for each epoch, while the tasks wait."""
+
+    def on_tasks_resumed(self, run: Run) -> None:
+        """Called after each snapshot and each epoch, once the tasks no longer wait. Slow work belongs here."""
+
+    def on_end(self, run: Run, error: BaseException | None) -> None:
+        """Called last, with the error if the fit has failed or been interrupted."""
+
+    def states(self) -> dict[str, dict[str, Any]]:
+        """Returns what the snapshot should keep in `callback_states`."""
+        return {}
+
+    def wants_to_stop(self) -> bool:
+        """Returns whether the fit should end early. The run asks only between epochs."""
+        return False
 
 
 class Run:
-    """Holds the latest good `snapshot`, from which the fit can be launched again at any time."""
+    """Holds a fit's history and its latest good `snapshot`, from which the tasks can be relaunched at any time."""
 
     resources: Resources  # Set by whoever launches the tasks.
 
     def __init__(
-        self,
-        model: Module,
-        blueprint: Blueprint,
-        plan: Plan,
-        snapshot: Snapshot,
-        callbacks: Sequence[Callback],
-        checkpoints: Checkpoints | None,
-        fingerprint: Fingerprint,
-        progress: bool | None,
+        self, model: Module, blueprint: Blueprint, plan: Plan, snapshot: Snapshot, observers: Sequence[Observer]
     ) -> None:
         self.model, self.blueprint, self.plan, self.snapshot = model, blueprint, plan, snapshot
         self.history = History([dict(record) for record in snapshot.records], replicas=plan.replicas)
-        self._callbacks = _by_name(callbacks)
-        self._checkpoints, self._fingerprint = checkpoints, fingerprint
-        self._advised: set[str] = set()
+        self._observers = observers
         self._saved_at = perf_counter()
-        for name, callback in self._callbacks.items():
-            callback.model, callback.settings, callback.stopping = model, _settings(model, fingerprint), False
-            callback.on_fit_begin()
-            if state := snapshot.callback_states.get(name):
-                callback.load_state_dict(state)
-        self._heed_callbacks()
-        self.bar = Progress(plan, progress)
+        call_each(observers, lambda observer: observer.on_start(self))
+        self._stopped = any(observer.wants_to_stop() for observer in observers)
 
     @property
     def finished(self) -> bool:
         return self._stopped or self.snapshot.position.epoch >= self.plan.epochs
 
+    def progressed(self, position: Position) -> None:
+        call_each(self._observers, lambda observer: observer.on_progress(position))
+
     def save(self, reports: Sequence[Report]) -> list[Array]:
-        """Makes the tasks' reports the new snapshot, and keeps their arrays. Gives the average extra parameters."""
+        """Makes a new snapshot of the tasks' reports, without copying. Returns the average extra parameters."""
         [lead] = [report for report in reports if report.weights is not None]
         assert lead.weights is not None
         by_replica = {index: arrays for report in reports for index, arrays in report.extras.items()}
@@ -98,69 +107,50 @@ class Run:
             extras=extras,
             seconds=seconds,
         )
-        self.bar.show(lead.position)
+        self.progressed(lead.position)
         self._saved_at = perf_counter()
         return self.snapshot.average_extras()
 
     def end_epoch(self, scores: dict[int, Scores]) -> Record:
-        """Closes the epoch whose last step was just saved."""
+        """Ends the epoch whose last step was just saved, and returns its record."""
         record = self._record(scores)
         self.history.epochs.append(dict(record))
-        self._announce(record)
-        if self._callbacks:
-            self.publish(self.snapshot.average_extras())
         try:
-            with ExitStack() as calls:  # Each callback sees the epoch, even if an earlier one raises.
-                for callback in reversed(self._callbacks.values()):
-                    calls.callback(callback.on_epoch_end, dict(record))
+            call_each(self._observers, lambda observer: observer.on_epoch_end(self, record))
         finally:
             self.snapshot = replace(
                 self.snapshot,
                 position=self.snapshot.position.next_epoch(),
                 records=[*self.snapshot.records, record],
-                callback_states={name: callback.state_dict() for name, callback in self._callbacks.items()},
+                callback_states={name: state for each in self._observers for name, state in each.states().items()},
                 seconds={},
             )
-        self._heed_callbacks()
+        self._stopped = any(observer.wants_to_stop() for observer in self._observers)
         return record
 
-    def checkpoint_if_due(self) -> None:
-        """Call it after `save` and `end_epoch`, once the tasks are under way again."""
-        position, plan = self.snapshot.position, self.plan
-        if position.step_in_epoch == plan.steps_per_epoch:
-            return  # The epoch's record is still to come.
-        every_epoch = plan.checkpoint_every is None and position.step_in_epoch == 0
-        if every_epoch or self.finished or plan.is_checkpoint_step(position.step):
-            self.checkpoint()
+    def tasks_resumed(self) -> None:
+        """Must be called after `save` and `end_epoch`, once the tasks have been given the result."""
+        call_each(self._observers, lambda observer: observer.on_tasks_resumed(self))
 
-    def checkpoint(self) -> None:
-        if self._checkpoints and self.snapshot.position.step:
-            self._checkpoints.save(self.snapshot, self._fingerprint)
+    def finish(self, extras: Iterable[Array]) -> None:
+        """Ends a fit that has succeeded. Observers may then change the model."""
+        self.update_model(extras)
+        call_each(self._observers, lambda observer: observer.on_end(self, None))
 
-    def publish(self, extras: Iterable[Array]) -> None:
+    def fail(self, error: BaseException) -> None:
+        """Ends a fit that has failed, and leaves the last good weights in the model."""
+        try:
+            call_each(self._observers, lambda observer: observer.on_end(self, error))
+        finally:
+            self.update_model(self.snapshot.average_extras())
+
+    def update_model(self, extras: Iterable[Array]) -> None:
         """Copies the snapshot's weights, and these extra parameters, into the user's model."""
         self.model.predict_transform = self.plan.recipe.transform
         for parameter, weight in zip(self.model.parameters(), split_flat(self.snapshot.weights, self.model)):
             parameter.forward[...] = weight
         for own, given in zip(self.model.extra_parameters(), extras, strict=True):
             own[...] = given
-
-    def finish(self, extras: Iterable[Array]) -> None:
-        self.publish(extras)
-        with ExitStack() as calls:
-            for callback in reversed(self._callbacks.values()):
-                calls.callback(callback.on_fit_end)
-
-    def abandon(self, error: BaseException) -> None:
-        for name, callback in self._callbacks.items():
-            try:
-                callback.on_fit_error(error)
-            except Exception:  # It must not hide the fit's own error, or cost the last checkpoint.
-                logger.exception("Callback %s failed in on_fit_error.", name)
-
-    def _heed_callbacks(self) -> None:
-        """Only between epochs, whenever and on whichever thread one asked to stop."""
-        self._stopped = any(callback.stopping for callback in self._callbacks.values())
 
     def _record(self, scores: dict[int, Scores]) -> Record:
         position, seconds = self.snapshot.position, sum(self.snapshot.seconds.values())
@@ -177,25 +167,15 @@ class Run:
             **({"validation_s": perf_counter() - self._saved_at} if scores else {}),
         }
 
-    def _announce(self, record: Record) -> None:
-        self.bar.end_epoch(record)
-        for setting, advice in advise(record, self.plan, self.resources, self.snapshot.weights.nbytes).items():
-            if setting not in self._advised:
-                self._advised.add(setting)
-                logger.warning(advice)
+
+def record_names(recipe: Recipe, validated: bool) -> list[str]:
+    """Returns the keys that an epoch's record will have."""
+    scores = [*(f"val_{name}" for name in recipe.score_names), "validation_s"] if validated else []
+    return ["epoch", "loss", *scores, "lr", "samples", "samples_per_s", "seconds", *PHASES]
 
 
-def _settings(model: Module, fingerprint: Fingerprint) -> dict[str, str]:
-    recipe = {name: fact for name, fact in fingerprint.items() if name.isidentifier() and name != "buffers"}
-    return recipe | {"parameters": str(sum(math.prod(parameter.shape) for parameter in model.parameters()))}
-
-
-def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Names by which their states find them again, even if callbacks of other classes come or go."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        kind = type(callback).__name__
-        named[f"{kind}.{seen[kind]}"] = callback
-        seen[kind] += 1
-    return named
+def call_each(items: Iterable[_T], call: Callable[[_T], None]) -> None:
+    """Calls `call` on every item in order, even if it raises for an earlier one."""
+    with ExitStack() as calls:
+        for item in reversed(list(items)):
+            calls.callback(call, item)

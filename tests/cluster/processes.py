@@ -16,9 +16,9 @@ from distnn.data.local import read_rows
 from distnn.data.ranking import deal
 from distnn.data.shards import Piece
 from distnn.exchange import Credentials, Listener
-from distnn.train.base import BaseTrainer
-from distnn.train.progress import Resources
+from distnn.train.config import Resources
 from distnn.train.state import average
+from distnn.train.trainer import BaseTrainer
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.cluster.warm_up"])

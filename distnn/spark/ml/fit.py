@@ -31,7 +31,7 @@ from distnn.tabular.targets import Classes, Quantity, Target
 from distnn.train import fingerprint
 from distnn.train.config import as_list
 from distnn.train.history import History
-from distnn.train.preflight.logits import are_distributions
+from distnn.train.preflight import are_distributions
 
 _FOR_BUILT_NETWORKS = ("hiddenLayers", "dropout", "categoricalCols", "maxCategories")
 _FOR_OWN_NETWORKS = ("inputShape", "transforms", "augment")

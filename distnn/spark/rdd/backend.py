@@ -27,9 +27,8 @@ from distnn.spark.job import Job, run_job
 from distnn.spark.rdd.ingest import ShardedRows, ingest, spill_folder
 from distnn.spark.rdd.replicas import ModelBroadcast, set_extra_parameters_from_model_rdd
 from distnn.spark.shipping import ship_distnn
-from distnn.train.config import Plan, Recipe
+from distnn.train.config import Plan, Recipe, Resources
 from distnn.train.evaluation import Scores
-from distnn.train.progress import Resources
 from distnn.train.replica import Blueprint, Cache
 from distnn.train.state import Snapshot
 

@@ -5,15 +5,15 @@ import pytest
 import distnn.train.progress
 from distnn import nn, optim
 from distnn.train import loop as timing
-from distnn.train.config import Plan, Recipe
-from distnn.train.progress import Resources, advise
+from distnn.train.config import Plan, Recipe, Resources
+from distnn.train.progress import find_hints
 from tests.train.helpers import rows, trained
 
 
-def advice(replicas=2, resources=(2, 2, 1, "driver"), batch_size=128, weight_bytes=1000, seconds=100, **shares):
+def hints(replicas=2, resources=(2, 2, 1, "driver"), batch_size=128, weight_bytes=1000, seconds=100, **shares):
     recipe = Recipe(nn.MSELoss(), optim.SGD(), batch_size, 0, [], [], [], None, None)
     record = {"epoch": 1, "seconds": seconds, **{f"{k}_s": seconds * shares.get(k, 0.02) for k in ("data", "exchange")}}
-    return advise(record, Plan(recipe, replicas, 3, 10, 30, None), Resources(*resources), weight_bytes)
+    return find_hints(record, Plan(recipe, replicas, 3, 10, 30, None), Resources(*resources), weight_bytes)
 
 
 @pytest.mark.parametrize(
@@ -28,13 +28,13 @@ def advice(replicas=2, resources=(2, 2, 1, "driver"), batch_size=128, weight_byt
     ],
 )
 def test_a_clear_gain_is_named(case, expected):
-    [text] = advice(**case).values()
+    [text] = hints(**case).values()
     assert expected in text
 
 
 @pytest.mark.parametrize("case", [{}, {"replicas": 4}, {"exchange": 0.2}, {"exchange": 0.9, "seconds": 1}])
 def test_sound_settings_and_short_fits_get_none(case):
-    assert advice(**case) == {}
+    assert hints(**case) == {}
 
 
 def test_a_slow_transform_shows_as_data_time_and_is_named_once(monkeypatch, caplog):

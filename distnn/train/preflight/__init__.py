@@ -1,1 +1,0 @@
-"""What a few rows show on the driver, before any task starts."""
