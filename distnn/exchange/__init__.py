@@ -1,4 +1,4 @@
-"""Summing gradients between processes. It knows buffers and sockets, not models, and is internal to distnn."""
+"""Sums gradients between processes. This package knows buffers and sockets, not models, and is internal."""
 
 from distnn.exchange.driver import Aggregator, DriverSum, DropRule
 from distnn.exchange.peer import PeerSum

@@ -1,4 +1,4 @@
-"""What every sum has in common, and the one that stays within a process."""
+"""The interface through which a task sums gradients, and the sum that stays within one process."""
 
 from __future__ import annotations
 
@@ -13,16 +13,18 @@ import numpy as np
 from distnn.exchange.tree import Adder, Touched, merge, subtrees
 from distnn.kernels.bfloat16 import expand
 
+Arrays = Sequence[np.ndarray]
 _S = TypeVar("_S", bound="Sum")
 
 
 @dataclass(frozen=True)
 class SumSpec:
-    """What all members of a sum agree on.
+    """The shapes and settings that all tasks of a sum agree on.
 
-    Each of `replicas` hands in a float32 gradient of `size` and a float64 tally of `tally_size`. With
-    `compression="bf16"`, what a task sends and the total are each rounded once, so the bits then depend on which
-    task hosts which replicas. Tallies are never rounded, nor are sparse tables' rows, of these `widths`.
+    Each replica contributes a float32 gradient of `size` and a tally: `tally_size` float64 numbers, such as its loss
+    and its row count, that are summed alongside. `widths` holds the row width of each sparse table. With
+    `compression="bf16"`, the gradient that a task sends and the total are each rounded once, so results depend on which
+    task hosts which replicas. Tallies and sparse rows are never rounded.
     """
 
     replicas: int
@@ -45,7 +47,7 @@ class SumSpec:
         return np.uint16 if self.compression else np.float32
 
     def split(self, header: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Views of a float64 header of `nodes * header_size`: each subtree's tally, and their tables' row counts."""
+        """Splits a float64 header of `nodes * header_size` into views of the subtrees' tallies and row counts."""
         return header[: nodes * self.tally_size].reshape(nodes, self.tally_size), header[nodes * self.tally_size :]
 
     def check_cover(self, hosted: Iterable[Sequence[int]]) -> None:
@@ -55,25 +57,26 @@ class SumSpec:
 
 
 class Total(NamedTuple):
-    """A step's sums over all replicas. The arrays are for reading, until the next step's gradients are computed."""
+    """One step's sums over all replicas. The arrays are read-only, and valid until the next gradients are computed."""
 
     gradient: np.ndarray
     tally: np.ndarray
-    wait_s: float  # This task's time in the sum before the last task came.
-    exchange_s: float  # The rest of its time there.
-    last: int  # The task that worked longest since the sum before,
-    last_s: float  # and for how long.
-    dropped: int = 0  # Replicas that were left out for being late.
+    wait_s: float  # This task's time in the sum before the slowest task arrived.
+    exchange_s: float  # The rest of its time in the sum.
+    last: int  # The task that worked longest since the previous sum.
+    last_s: float  # How long that task worked.
+    dropped: int = 0  # How many replicas were left out for being late.
     touched: Touched = ()
 
 
 class Sum(ABC):
     """One task's end of a sum. Every task calls `add` once a step, and all get the same bits.
 
-    If a member dies, is silent for `timeout_s` or closes its end, `add` raises ChannelError and the sum is spent.
+    If a task dies, is silent for `timeout_s` or closes its end, `add` raises ChannelError and the sum cannot be used
+    again.
     """
 
-    behind = False  # Whether the next total was made without this task, which should then `skip`.
+    behind = False  # Whether the next total was made without this task, which must then call `skip`.
 
     def __init__(self, spec: SumSpec, hosted: Sequence[int]) -> None:
         self.spec = spec
@@ -86,24 +89,23 @@ class Sum(ABC):
         for subtree in self._subtrees:
             self._adders.append((slice(start, start + len(subtree)), Adder(subtree), Adder(subtree, np.float64)))
             start += len(subtree)
-        self._left_at = perf_counter()
+        self._left_at = perf_counter()  # When the previous sum returned.
+        self._busy_s = 0.0  # How long the task worked between that sum and this one.
 
-    def add(
-        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: Sequence[Touched] = ()
-    ) -> Total:
-        """Hand in a gradient, a tally and any sparse tables' rows for each hosted replica. They are not changed."""
-        entered_at = perf_counter()
+    def add(self, gradients: Arrays, tallies: Arrays, touched: Sequence[Touched] = ()) -> Total:
+        """Returns the total, given each hosted replica's gradient, tally and sparse rows, which stay unchanged."""
+        self._busy_s = perf_counter() - self._left_at
         self._check("gradient", gradients, self.spec.size, np.float32)
         self._check("tally", tallies, self.spec.tally_size, np.float64)
         merged = [merge(self.hosted[own], touched[own]) for own, _, _ in self._adders] if self.spec.widths else []
-        return self._timed(entered_at, self._exchange(gradients, tallies, merged, entered_at - self._left_at))
+        return self._exchange(gradients, tallies, merged)
 
     def skip(self) -> Total:
-        """Take the next total without handing anything in. Only for a task that is `behind`."""
+        """Returns the next total without contributing to it. Only a task that is `behind` may call this."""
         raise ValueError("Only a task that is behind may skip a step.")
 
     def close(self) -> None:  # noqa: B027
-        """Leave the sum. Any thread may call it, and it wakes this task and all who wait for this task."""
+        """Leaves the sum, which wakes this task and all that wait for it. Any thread may call this."""
 
     def __enter__(self: _S) -> _S:
         return self
@@ -112,21 +114,20 @@ class Sum(ABC):
         self.close()
 
     @abstractmethod
-    def _exchange(
-        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: list[Touched], busy_s: float
-    ) -> tuple:
-        """The fields of a Total, without `wait_s` and `exchange_s`. `touched` is by subtree, or empty."""
+    def _exchange(self, gradients: Arrays, tallies: Arrays, touched: list[Touched]) -> Total:
+        """Adds this task's part to those of the others. `touched` has an entry for each subtree, or is empty."""
 
-    def _timed(self, entered_at: float, fields: tuple) -> Total:
-        # All tasks leave a sum together, so the gap between their working times is the wait, on any clocks.
-        gradient, tally, last, last_s, dropped, touched = fields
-        busy_s, self._left_at = entered_at - self._left_at, perf_counter()
+    def _timed(
+        self, gradient: np.ndarray, tally: np.ndarray, last: int, last_s: float, dropped: int, touched: Touched
+    ) -> Total:
+        # All tasks leave a sum together, so the gap between their working times is the wait, even if clocks disagree.
+        entered_at, self._left_at = self._left_at + self._busy_s, perf_counter()
         spent_s = self._left_at - entered_at
-        wait_s = min(max(last_s - busy_s, 0.0), spent_s)
+        wait_s = min(max(last_s - self._busy_s, 0.0), spent_s)
         return Total(gradient, tally, wait_s, spent_s - wait_s, last, last_s, dropped, touched)
 
-    def _add_subtrees(self, gradients: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The sum of each subtree, as it travels: in its row, or the gradient itself where that is all there is."""
+    def _add_subtrees(self, gradients: Arrays, rows: Arrays) -> list[np.ndarray]:
+        """Sums each hosted subtree into its row. A single uncompressed gradient is returned as it is, uncopied."""
         return [
             gradients[own.start]
             if own.stop - own.start == 1 and not self.spec.compression
@@ -134,14 +135,14 @@ class Sum(ABC):
             for (own, adder, _), row in zip(self._adders, rows)
         ]
 
-    def _add_tallies(self, tallies: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> None:
+    def _add_tallies(self, tallies: Arrays, rows: Arrays) -> None:
         for (own, _, adder), row in zip(self._adders, rows):
             if own.stop - own.start == 1:
                 row[:] = tallies[own.start]
             else:
                 adder.add(tallies[own], row)
 
-    def _check(self, what: str, arrays: Sequence[np.ndarray], size: int, dtype: Any) -> None:
+    def _check(self, what: str, arrays: Arrays, size: int, dtype: Any) -> None:
         if len(arrays) != len(self.hosted):
             raise ValueError(f"Expected a {what} for each of {len(self.hosted)} replicas, but got {len(arrays)}.")
         for array in arrays:
@@ -152,18 +153,16 @@ class Sum(ABC):
 
 
 class LocalSum(Sum):
-    """The sum of a process that hosts every replica. It has the bits of any other sum with one task."""
+    """The sum within a process that hosts every replica. It gives the same bits as any other sum with one task."""
 
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec, range(spec.replicas))
         self._rows: list[np.ndarray] = [np.empty(spec.size, spec.wire_dtype)]
         self._expanded = np.empty(spec.size, np.float32)
 
-    def _exchange(
-        self, gradients: Sequence[np.ndarray], tallies: Sequence[np.ndarray], touched: list[Touched], busy_s: float
-    ) -> tuple:
+    def _exchange(self, gradients: Arrays, tallies: Arrays, touched: list[Touched]) -> Total:
         tally = np.empty(self.spec.tally_size)
         self._add_tallies(tallies, [tally])
         (total,) = self._add_subtrees(gradients, self._rows)
         gradient = expand(total, self._expanded) if self.spec.compression else total
-        return gradient, tally, 0, busy_s, 0, touched[0] if touched else ()
+        return self._timed(gradient, tally, 0, self._busy_s, 0, touched[0] if touched else ())

@@ -1,17 +1,14 @@
-"""The touched rows of sparse tables, which travel beside the flat gradient and are merged by id in the tree's order.
-
-The one order in which replicas are added.
+"""The fixed binary tree in which the replicas' gradients are added.
 
 Replicas 0 and 1 are added, and 2 and 3, and so on; then those sums in pairs, up to the root. A sum without a partner
-moves up as it is. Floating-point addition is not associative, so fixing this tree is what fixes the bits: whoever
-holds a whole subtree may add it up, and the result does not depend on who does.
+moves up as it is. Floating-point addition is not associative, so fixing this order is what makes results reproducible:
+any process that holds a whole subtree may add it up. The rows of sparse tables are merged by id in the same order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, cycle, pairwise
-from typing import TypeAlias
 
 import numpy as np
 
@@ -21,11 +18,14 @@ from distnn.kernels.rows import Rows
 CHUNK = 1 << 16  # Elements added at a time, so that intermediate sums stay in the cache.
 
 Stream = Callable[[np.ndarray], np.ndarray]
-"""Yields a term's next chunk. It is lent a float32 array of that length, which it may fill and return."""
+"""Returns a term's next chunk. It is given a spare float32 array of that length, which it may fill and return."""
+
+Touched = Sequence[Rows]
+"""The rows of each sparse table that have a gradient, for one replica or one subtree."""
 
 
 def subtrees(hosted: Sequence[int], replicas: int) -> list[range]:
-    """The largest whole subtrees within `hosted`, in order."""
+    """Returns the largest whole subtrees within `hosted`, in order."""
     held = set(hosted)
     found: list[range] = []
     for first in sorted(held):
@@ -41,11 +41,11 @@ def subtrees(hosted: Sequence[int], replicas: int) -> list[range]:
 
 
 def additions(firsts: Sequence[int]) -> list[int]:
-    """For the subtrees that begin at these replicas, pushed on a stack in turn: how many additions follow each."""
+    """Returns how many additions follow each subtree, given by its first replica, as they are pushed on a stack."""
     counts = []
     open_levels: list[int] = []
     for first, following in pairwise(firsts):
-        level = (first ^ following).bit_length()  # Of the node where the two meet.
+        level = (first ^ following).bit_length()  # The height of the node where the two meet.
         counts.append(sum(lower < level for lower in open_levels))
         open_levels = [higher for higher in open_levels if higher > level] + [level]
     return [*counts, len(open_levels)]
@@ -54,7 +54,7 @@ def additions(firsts: Sequence[int]) -> list[int]:
 class Adder:
     """Adds the sums of disjoint subtrees in the tree's order. `firsts` holds each one's first replica, ascending.
 
-    Its memory is one chunk for each level of the tree.
+    It needs one chunk of memory for each level of the tree.
     """
 
     def __init__(self, firsts: Sequence[int], dtype: type = np.float32) -> None:
@@ -62,9 +62,9 @@ class Adder:
         depth = 1 + max(accumulate(1 - count for count in self._additions))
         self._scratch: np.ndarray = np.empty((depth, CHUNK), dtype)
 
-    @np.errstate(all="ignore")  # The caller judges a total that is not finite.
+    @np.errstate(all="ignore")  # The caller checks whether the total is finite.
     def add(self, terms: Sequence[np.ndarray | Stream], out: np.ndarray) -> np.ndarray:
-        """Write the sum to `out`. Terms of uint16, and an `out` of uint16, are bfloat16; the additions are not."""
+        """Writes the sum to `out`. Arrays of uint16 hold bfloat16, but the additions are done in float32."""
         compressed = out.dtype == np.uint16
         for start in range(0, len(out), CHUNK):
             result = out[start : start + CHUNK]
@@ -88,12 +88,8 @@ class Adder:
         return out
 
 
-Touched: TypeAlias = Sequence[Rows]
-"""The rows of each table, for a replica or a subtree."""
-
-
 def merge(firsts: Sequence[int], terms: Sequence[Touched]) -> Touched:
-    """The sum of disjoint subtrees. `firsts` holds each one's first replica, ascending."""
+    """Returns the sum of disjoint subtrees' sparse rows. `firsts` holds each one's first replica, ascending."""
     stack: list[Touched] = []
     for term, count in zip(terms, additions(firsts)):
         for _ in range(count):
@@ -103,11 +99,12 @@ def merge(firsts: Sequence[int], terms: Sequence[Touched]) -> Touched:
 
 
 def counts(terms: Iterable[Touched]) -> list[int]:
-    """What goes ahead in a header, so that the other end can `allocate`."""
+    """Returns the number of rows of each table. A header carries them, so that the receiver can `allocate`."""
     return [len(rows.ids) for term in terms for rows in term]
 
 
 def allocate(counts: np.ndarray, widths: Sequence[int]) -> list[Touched]:
+    """Returns empty rows of the sizes that `counts` gave, to receive into."""
     tables = [Rows.empty(int(count), width) for count, width in zip(counts.tolist(), cycle(widths))]
     return [tables[at : at + len(widths)] for at in range(0, len(tables), len(widths))]
 

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from distnn.exchange import ChannelError, ChannelTimeout, Credentials, LocalSum, PeerSum, SumSpec
+from distnn.exchange import Aggregator, ChannelError, ChannelTimeout, Credentials, LocalSum, PeerSum, SumSpec
 from distnn.exchange.transport.shared_memory import CAN_SHARE
 from distnn.exchange.tree import CHUNK, subtrees
 from tests.exchange.helpers import HOST, LINKS, OPEN_SUMS, draw, driver_sums, hand_in, in_threads, tree_sum
@@ -143,6 +144,11 @@ def test_the_aggregator_outwaits_a_pause_and_returns_when_all_have_left():
 
 
 def test_the_drivers_memory_does_not_grow_with_the_replicas():
+    file, (lines, first) = inspect.getfile(Aggregator), inspect.getsourcelines(Aggregator)
+
+    def is_in_aggregator(frame):
+        return frame.filename == file and first <= frame.lineno < first + len(lines)
+
     def peak_bytes(replicas):
         spec = SumSpec(replicas, 16 * CHUNK, 1)
         inputs = [np.ones(spec.size, np.float32)] * replicas, np.ones((replicas, 1))
@@ -151,8 +157,8 @@ def test_the_drivers_memory_does_not_grow_with_the_replicas():
             assert (next(run_steps(sums, [inputs]))[0].gradient == replicas).all()
             snapshot = tracemalloc.take_snapshot()
         tracemalloc.stop()
-        own = snapshot.filter_traces([tracemalloc.Filter(True, "*/aggregator.py", all_frames=True)])
-        return sum(trace.size for trace in own.traces) / (4 * spec.size)
+        own = [trace for trace in snapshot.traces if any(map(is_in_aggregator, trace.traceback))]
+        return sum(trace.size for trace in own) / (4 * spec.size)
 
     assert 1 < peak_bytes(2) < peak_bytes(32) < 2.5
 

@@ -1,7 +1,4 @@
-"""Opening a channel: each end proves that it holds the fit's secret, without sending it.
-
-What the members of one fit know and strangers do not: a secret and, for TLS, a certificate.
-"""
+"""Opens channels. Each end proves that it holds the fit's secret, without sending it."""
 
 from __future__ import annotations
 
@@ -18,10 +15,14 @@ from typing import Any, NamedTuple
 from distnn.exchange.transport.channel import Channel, ChannelError
 from distnn.exchange.transport.shared_memory import CAN_SHARE
 
+HANDSHAKE_S = 20.0
+GREETING = b"distnn/1"  # The digit is the version of everything that this package sends.
+_NONCE_BYTES = _PROOF_BYTES = 32
+
 
 @dataclass(frozen=True)
 class Credentials:
-    """Made once per fit and pickled to its tasks. `repr` shows none of it."""
+    """A fit's secret and, for TLS, its certificate. They are pickled to the tasks, and `repr` shows neither."""
 
     secret: bytes = field(repr=False)
     certificate: bytes | None = field(default=None, repr=False)
@@ -37,16 +38,16 @@ class Credentials:
         return self.certificate is not None
 
     def proof(self, transcript: bytes) -> bytes:
-        """32 bytes that only a holder of the secret can give for this transcript."""
+        """Returns 32 bytes that only a holder of the secret can compute for this transcript."""
         return hmac.digest(self.secret, transcript, "sha256")
 
     def tls_context(self, server: bool) -> ssl.SSLContext:
-        """A TLS 1.3 context that presents, or trusts, this fit's certificate and no other."""
+        """Returns a TLS 1.3 context that presents, or trusts, this fit's certificate and no other."""
         assert self.certificate is not None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         if server:
-            context.num_tickets = 0  # Nothing resumes, and a ticket would make an idle socket look readable.
+            context.num_tickets = 0  # No session is resumed, and a ticket would make an idle socket look readable.
             with tempfile.NamedTemporaryFile() as pem:  # `ssl` reads keys only from files, hence the encryption.
                 pem.write(self.certificate + self.encrypted_key)
                 pem.flush()
@@ -57,42 +58,8 @@ class Credentials:
         return context
 
 
-def _key_password(secret: bytes) -> bytes:
-    return hmac.digest(secret, b"key password", "sha256").hex().encode()
-
-
-def _self_signed(password: bytes) -> tuple[bytes, bytes]:
-    """A new certificate and its encrypted key, as PEM."""
-    # Imported here because only the driver of an encrypted fit needs them.
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "distnn")])
-    now = datetime.datetime.now(datetime.timezone.utc)
-    margin = datetime.timedelta(days=3650)  # The key dies with the fit, so dates could only trip over a wrong clock.
-    certificate = (
-        x509.CertificateBuilder()
-        .subject_name(name)
-        .issuer_name(name)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - margin)
-        .not_valid_after(now + margin)
-        .sign(key, hashes.SHA256())
-    )
-    pem, encryption = serialization.Encoding.PEM, serialization.BestAvailableEncryption(password)
-    return certificate.public_bytes(pem), key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption)
-
-
-HANDSHAKE_S = 20.0
-GREETING = b"distnn/1"  # The digit is the version of everything that this package sends.
-_NONCE_BYTES = _PROOF_BYTES = 32
-
-
 class Address(NamedTuple):
-    """Where a Listener is. `local_name` is its abstract Unix socket, which only its own network namespace sees."""
+    """A listener's address. `local_name` is its abstract Unix socket, which only its own network namespace sees."""
 
     host: str
     port: int
@@ -105,9 +72,9 @@ class Address(NamedTuple):
 def connect(
     address: Address, credentials: Credentials, timeout_s: float, on_open: Callable[[Channel], None] | None = None
 ) -> Channel:
-    """A channel to a Listener with the same credentials, or a ChannelError that names the address.
+    """Opens a channel to a listener with the same credentials, or raises a ChannelError that names the address.
 
-    `on_open` sees the channel before the handshake, so that another thread can close it to end the wait.
+    `on_open` gets the channel before the handshake, so that another thread can close it to end the wait.
     """
     handshake_s = min(timeout_s, HANDSHAKE_S)
     try:
@@ -136,7 +103,10 @@ def connect(
 
 
 def admit(channel: Channel, credentials: Credentials, tls: ssl.SSLContext | None) -> None:
-    """The listener's half. A stranger gets random bytes and nothing else, and only 72 of its bytes are read."""
+    """Does the listener's half of the handshake. A client without the secret gets only random bytes.
+
+    At most 72 bytes are read from such a client.
+    """
     if tls and not channel.local:
         channel.start_tls(tls, server=True)
     greeting, nonce, proof = bytearray(len(GREETING)), bytearray(_NONCE_BYTES), bytearray(_PROOF_BYTES)
@@ -152,13 +122,13 @@ def admit(channel: Channel, credentials: Credentials, tls: ssl.SSLContext | None
 
 
 def resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """A socket's family and address, IPv4 first, as the JVM resolves the same name."""
+    """Returns a socket's family and address. It prefers IPv4, as the JVM does for the same name."""
     family, *_, where = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda info: info[0])
     return family, where
 
 
 def _route_to(address: Address) -> str:
-    """The address that a TCP connection would come from. Connecting a UDP socket sends nothing."""
+    """Returns the address that a TCP connection would come from. Connecting a UDP socket sends nothing."""
     family, where = resolve(address.host, address.port)
     with socket.socket(family, socket.SOCK_DGRAM) as sock:
         sock.connect(where)
@@ -184,3 +154,32 @@ def _connect_locally(address: Address, timeout_s: float) -> socket.socket | None
         return sock
     sock.close()
     return None
+
+
+def _key_password(secret: bytes) -> bytes:
+    return hmac.digest(secret, b"key password", "sha256").hex().encode()
+
+
+def _self_signed(password: bytes) -> tuple[bytes, bytes]:
+    """Returns a new certificate and its encrypted key, as PEM."""
+    # Imported here because only the driver of an encrypted fit needs them.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "distnn")])
+    now = datetime.datetime.now(datetime.timezone.utc)
+    margin = datetime.timedelta(days=3650)  # The key lasts only one fit, so the dates need only tolerate wrong clocks.
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - margin)
+        .not_valid_after(now + margin)
+        .sign(key, hashes.SHA256())
+    )
+    pem, encryption = serialization.Encoding.PEM, serialization.BestAvailableEncryption(password)
+    return certificate.public_bytes(pem), key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption)

@@ -1,9 +1,4 @@
-"""One connection, on which every wait has a deadline and ends when the connection is closed.
-
-Moving bytes on many channels at once, from one thread.
-
-How a connection fails.
-"""
+"""Connections on which every wait has a deadline, and `transfer`, which serves many of them from one thread."""
 
 from __future__ import annotations
 
@@ -23,99 +18,28 @@ import numpy as np
 
 from distnn.exchange.transport import frames
 
+_PIECE_BYTES = 64 << 20  # Keeps each system call below 2 GiB.
+_PIECES_PER_CALL = 16
+_RECORD_BYTES = 16 << 10  # The largest record that TLS allows.
+_RECHECK_S = 0.25  # A descriptor that is closed and reused under a waiting thread would never wake it.
+_CORK = getattr(socket, "TCP_CORK", 0)  # Only Linux has it.
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
 
 class ChannelError(ConnectionError):
-    """The other end is gone, unreachable or not to be trusted, or this end was closed."""
+    """The other end is gone, unreachable or not authenticated, or this end was closed."""
 
 
 class ChannelTimeout(ChannelError):
     """The other end made no progress in time."""
 
 
-PIECE_BYTES = 64 << 20  # Keeps each system call below 2 GiB.
-_RECHECK_S = 0.25  # A descriptor that is closed and reused under a waiting thread would never wake it.
-
-
-def transfer(
-    sends: Mapping[Channel, Iterable[Any]],
-    receives: Mapping[Channel, Iterable[Any]],
-    timeout_s: float,
-    spin_s: float = 0.0,
-) -> None:
-    """Send and fill all the buffers, interleaved, so that two ends which both send first do not deadlock.
-
-    When no byte has moved for `timeout_s`, the unfinished channels are closed and named in a ChannelTimeout.
-    """
-    unsent = {channel: rest for channel, buffers in sends.items() if not channel.push(rest := _pieces(buffers))}
-    unread = {channel: rest for channel, buffers in receives.items() if not channel.pull(rest := _pieces(buffers))}
-    while unsent or unread:
-        wanted = dict.fromkeys(unread, select.POLLIN)
-        for channel in unsent:
-            wanted[channel] = wanted.get(channel, 0) | select.POLLOUT
-        ready = wait_for(wanted, timeout_s, spin_s)
-        if not ready:
-            for channel in wanted:
-                channel.close()
-            raise silence(wanted, timeout_s)
-        for channel in ready:
-            if channel in unsent and channel.push(unsent[channel]):
-                del unsent[channel]
-            if channel in unread and channel.pull(unread[channel]):
-                del unread[channel]
-
-
-def wait_for(wanted: Mapping[Channel, int], wait_s: float, spin_s: float = 0.0) -> list[Channel]:
-    """The channels whose poll events occur, or that are closed, within `wait_s`.
-
-    For the first `spin_s` the thread stays awake, which saves the time that an idle core takes to wake.
-    """
-    poller = select.poll()
-    channels = {}
-    for channel, events in wanted.items():
-        poller.register(channel.fd, events)
-        channels[channel.fd] = channel
-    start = monotonic()
-    while True:
-        waited_s = monotonic() - start
-        spinning = waited_s < spin_s
-        if occurred := poller.poll(0 if spinning else 1000 * min(max(wait_s - waited_s, 0), _RECHECK_S)):
-            return [channels[fd] for fd, _ in occurred]
-        if spinning:
-            os.sched_yield()
-        elif (closed := [channel for channel in wanted if channel.closed]) or waited_s >= wait_s:
-            return closed
-
-
-def silence(channels: Iterable[Channel], timeout_s: float) -> ChannelTimeout:
-    names = [channel.name for channel in channels]
-    others = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ChannelTimeout(f"No response from {', '.join(names[:5])}{others} for {timeout_s:g} s.")
-
-
-def _pieces(buffers: Iterable[Any]) -> deque[memoryview]:
-    pieces: deque[memoryview] = deque()
-    for buffer in buffers:
-        view = memoryview(buffer)
-        if view.nbytes:
-            view = view.cast("B")
-            while len(view) > PIECE_BYTES:
-                pieces.append(view[:PIECE_BYTES])
-                view = view[PIECE_BYTES:]
-            pieces.append(view)
-    return pieces
-
-
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_PIECES_PER_CALL = 16
-_RECORD_BYTES = 16 << 10  # The most that TLS allows.
-_CORK = getattr(socket, "TCP_CORK", 0)  # Linux has it.
-
-
 class Channel:
-    """Frames or raw bytes over a connected socket. Get one from `connect` or `Listener.accept`.
+    """Carries frames or raw bytes over a connected socket. Get one from `connect` or `Listener.accept`.
 
-    Any threads may `send` while one receives, and any may `close`. A transfer fails with ChannelTimeout when no
-    byte has moved for `timeout_s`, and with ChannelError otherwise; either closes the channel.
+    Several threads may `send` while one receives, and any thread may `close`, which ends all waits. A transfer fails
+    with ChannelTimeout when no byte has moved for `timeout_s`, and with ChannelError otherwise. Either closes the
+    channel.
     """
 
     def __init__(self, sock: socket.socket, name: str, timeout_s: float) -> None:
@@ -139,7 +63,10 @@ class Channel:
             self.write(*buffers)
 
     def receive(self, wait_s: float | None = None) -> frames.Frame:
-        """The next frame. If none starts in `wait_s` (by default `timeout_s`): ChannelTimeout, and it stays open."""
+        """Returns the next frame.
+
+        If none starts within `wait_s`, by default `timeout_s`, this raises ChannelTimeout and the channel stays open.
+        """
         wait_s = self.timeout_s if wait_s is None else wait_s
         if not self.poll(wait_s):
             raise ChannelTimeout(f"Nothing came from {self.name} for {wait_s:g} s.")
@@ -150,29 +77,21 @@ class Channel:
             raise ChannelError(f"A frame from {self.name} was refused: {error}.") from None
 
     def poll(self, wait_s: float = 0.0) -> bool:
-        """Whether something, be it the end of the connection, can be read within `wait_s`."""
+        """Returns whether data, or the end of the connection, can be read within `wait_s`."""
         with self._socket_lock:
             if self.closed or (self.encrypted and self._socket.pending()):
                 return True
-        return bool(wait_for({self: select.POLLIN}, wait_s))
+        return bool(_wait_for({self: select.POLLIN}, wait_s))
 
     def write(self, *buffers: Any) -> None:
-        """Send contiguous buffers unframed, to an end that knows their sizes."""
+        """Sends contiguous buffers without a frame, to an end that knows their sizes."""
         transfer({self: buffers}, {}, self.timeout_s)
 
     def read(self, *buffers: Any) -> None:
         transfer({}, {self: buffers}, self.timeout_s)
 
-    def push(self, pieces: deque[memoryview]) -> bool:
-        """Send what can go without waiting, and remove it from `pieces`. True when nothing is left."""
-        return self._advance(pieces, sending=True)
-
-    def pull(self, pieces: deque[memoryview]) -> bool:
-        """Fill `pieces` with what has arrived, and remove what is filled. True when nothing is left."""
-        return self._advance(pieces, sending=False)
-
     def send_descriptor(self, fd: int) -> None:
-        """Lend an open file to the other end of a local channel."""
+        """Passes an open file to the other end of a local channel."""
         self._when_ready(select.POLLOUT, lambda: socket.send_fds(self._socket, [b"\0"], [fd]))
 
     def receive_descriptor(self) -> int:
@@ -203,6 +122,7 @@ class Channel:
         self.close()
 
     def _advance(self, pieces: deque[memoryview], sending: bool) -> bool:
+        """Sends or fills `pieces` as far as it can without waiting, and removes them. Returns whether all are done."""
         while pieces:
             try:
                 with self._socket_lock:
@@ -228,7 +148,7 @@ class Channel:
         return self._socket.sendmsg(several) if sending else self._socket.recvmsg_into(several)[0]
 
     def _move_records(self, pieces: deque[memoryview], sending: bool) -> int:
-        """OpenSSL moves one record in a call. Corked, the kernel gathers them into large segments."""
+        """Moves TLS records, which OpenSSL does one at a time. TCP_CORK gathers them into large segments."""
         call = self._socket.send if sending else self._socket.recv_into
         corks, moved = _CORK and sending and (len(pieces) > 1 or len(pieces[0]) > _RECORD_BYTES), 0
         if corks:
@@ -254,7 +174,7 @@ class Channel:
                     return call()
             except _WOULD_BLOCK as blocked:
                 wanted = select.POLLOUT if isinstance(blocked, ssl.SSLWantWriteError) else event
-                if not wait_for({self: wanted}, self.timeout_s):
+                if not _wait_for({self: wanted}, self.timeout_s):
                     self.close()
                     raise ChannelTimeout(f"Nothing came from {self.name} for {self.timeout_s:g} s.") from None
             except OSError as error:
@@ -264,3 +184,72 @@ class Channel:
         cause = "this end closed it" if self.closed else cause
         self.close()
         return ChannelError(f"The connection to {self.name} was lost: {cause}.")
+
+
+def transfer(
+    sends: Mapping[Channel, Iterable[Any]],
+    receives: Mapping[Channel, Iterable[Any]],
+    timeout_s: float,
+    spin_s: float = 0.0,
+) -> None:
+    """Sends and fills all the buffers, interleaved, so that two ends which both send first do not deadlock.
+
+    When no byte has moved for `timeout_s`, the unfinished channels are closed and named in a ChannelTimeout.
+    """
+    unsent = {end: rest for end, data in sends.items() if not end._advance(rest := _pieces(data), sending=True)}
+    unread = {end: rest for end, data in receives.items() if not end._advance(rest := _pieces(data), sending=False)}
+    while unsent or unread:
+        wanted = dict.fromkeys(unread, select.POLLIN)
+        for channel in unsent:
+            wanted[channel] = wanted.get(channel, 0) | select.POLLOUT
+        ready = _wait_for(wanted, timeout_s, spin_s)
+        if not ready:
+            for channel in wanted:
+                channel.close()
+            raise timeout_error(wanted, timeout_s)
+        for channel in ready:
+            if channel in unsent and channel._advance(unsent[channel], sending=True):
+                del unsent[channel]
+            if channel in unread and channel._advance(unread[channel], sending=False):
+                del unread[channel]
+
+
+def _wait_for(wanted: Mapping[Channel, int], wait_s: float, spin_s: float = 0.0) -> list[Channel]:
+    """Returns the channels whose poll events occur, or that are closed, within `wait_s`.
+
+    For the first `spin_s` the thread stays awake, which saves the time that an idle core takes to wake.
+    """
+    poller = select.poll()
+    channels = {}
+    for channel, events in wanted.items():
+        poller.register(channel.fd, events)
+        channels[channel.fd] = channel
+    start = monotonic()
+    while True:
+        waited_s = monotonic() - start
+        spinning = waited_s < spin_s
+        if occurred := poller.poll(0 if spinning else 1000 * min(max(wait_s - waited_s, 0), _RECHECK_S)):
+            return [channels[fd] for fd, _ in occurred]
+        if spinning:
+            os.sched_yield()
+        elif (closed := [channel for channel in wanted if channel.closed]) or waited_s >= wait_s:
+            return closed
+
+
+def timeout_error(channels: Iterable[Channel], timeout_s: float) -> ChannelTimeout:
+    names = [channel.name for channel in channels]
+    others = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ChannelTimeout(f"No response from {', '.join(names[:5])}{others} for {timeout_s:g} s.")
+
+
+def _pieces(buffers: Iterable[Any]) -> deque[memoryview]:
+    pieces: deque[memoryview] = deque()
+    for buffer in buffers:
+        view = memoryview(buffer)
+        if view.nbytes:
+            view = view.cast("B")
+            while len(view) > _PIECE_BYTES:
+                pieces.append(view[:_PIECE_BYTES])
+                view = view[_PIECE_BYTES:]
+            pieces.append(view)
+    return pieces

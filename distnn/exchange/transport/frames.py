@@ -24,7 +24,7 @@ class Frame(NamedTuple):
 
 
 def encode(message: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> list[Any]:
-    """The buffers to send, in order. Contiguous arrays are not copied."""
+    """Returns the buffers to send, in order. Contiguous arrays are not copied."""
     for name, array in arrays.items():
         if array.dtype.str not in _DTYPES:
             raise TypeError(f"Array {name!r} has dtype {array.dtype}, but only booleans and real numbers can be sent.")
@@ -36,7 +36,7 @@ def encode(message: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> list
 
 
 def decode(fill: Callable[..., None]) -> Frame:
-    """Read one frame through `fill(*buffers)`. Raises ValueError for a bad one, before it allocates any array."""
+    """Reads one frame through `fill(*buffers)`. Raises ValueError for a bad one, before allocating any array."""
     prefix = bytearray(_LENGTH.size)
     fill(prefix)
     (length,) = _LENGTH.unpack(prefix)
@@ -65,7 +65,7 @@ def _allocate(layout: list[Any]) -> dict[str, np.ndarray]:
     if size > MAX_ARRAY_BYTES:
         raise ValueError(f"its arrays have {size} bytes, and the limit is {MAX_ARRAY_BYTES}")
     try:
-        # Untouched pages cost nothing, so memory follows the bytes that do arrive.
+        # Untouched pages cost nothing, so memory grows only with the bytes that arrive.
         return {name: np.empty(shape, dtype) for name, (shape, dtype) in entries.items()}
     except MemoryError:
         raise ValueError(f"its arrays have {size} bytes, more than this host can hold") from None

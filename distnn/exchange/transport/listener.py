@@ -1,4 +1,4 @@
-"""A port that hands out only those connections that have proved the fit's secret."""
+"""Accepts connections, and hands out only those that have proved the fit's secret."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from distnn.exchange.transport.shared_memory import CAN_SHARE
 logger = logging.getLogger("distnn")
 
 MAX_HANDSHAKES = 128
-_CROWDED_HANDSHAKE_S = 1.0  # What the oldest handshake is allowed while the limit is reached.
+_CROWDED_HANDSHAKE_S = 1.0  # The time limit of a handshake while MAX_HANDSHAKES are under way.
 _BACKLOG = 4096
 
 
 class Listener:
     """Listens on `bind_host` (by default `host`), and tells others to connect to `host`.
 
-    With `local`, on Linux, it also listens on an abstract Unix socket, which ends on the same host prefer.
-    Handshakes run on threads of their own, limited in number and time, so a stranger delays nobody.
+    With `local`, on Linux, it also listens on an abstract Unix socket, which clients on the same host prefer.
+    Handshakes run on their own threads, limited in number and time, so a stalled client delays no other.
     """
 
     def __init__(
@@ -50,12 +50,12 @@ class Listener:
         self._admitted: queue.Queue[Channel | None] = queue.Queue()
         self._changed = threading.Condition()
         self._closed = False
-        self._alarm, self._alarm_button = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()  # Closing one wakes the selector.
         self._thread = threading.Thread(target=self._serve, name="distnn-listener", daemon=True)
         self._thread.start()
 
     def accept(self, wait_s: float) -> Channel | None:
-        """The next proven channel, or None after `wait_s`. Raises ChannelError once the listener is closed."""
+        """Returns the next authenticated channel, or None after `wait_s`. Raises ChannelError after `close`."""
         try:
             channel = self._admitted.get(timeout=min(max(wait_s, 0), threading.TIMEOUT_MAX / 2))
         except queue.Empty:
@@ -66,11 +66,11 @@ class Listener:
         return channel
 
     def close(self) -> None:
-        """Free the port, and close every connection that `accept` has not handed out."""
+        """Frees the port, and closes every connection that `accept` has not handed out."""
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._alarm_button.close()
+        self._wake_writer.close()
         self._thread.join()
 
     def __enter__(self) -> Listener:
@@ -82,18 +82,18 @@ class Listener:
     def _serve(self) -> None:
         try:
             with selectors.PollSelector() as selector:
-                for sock in (self._alarm, *self._sockets):
+                for sock in (self._wake_reader, *self._sockets):
                     sock.setblocking(False)
                     selector.register(sock, selectors.EVENT_READ, sock)
                 while self._make_room():
                     for key, _ in selector.select(1.0):
-                        if key.data is not self._alarm:
+                        if key.data is not self._wake_reader:
                             self._begin_handshake(key.data)
         finally:
             self._release()
 
     def _make_room(self) -> bool:
-        """End overdue handshakes, and wait until another may begin. False once the listener is closed."""
+        """Ends overdue handshakes, and waits until another may begin. Returns False once the listener is closed."""
         with self._changed:
             while self._handshakes and not self._closed:
                 crowded = len(self._handshakes) >= MAX_HANDSHAKES
@@ -138,7 +138,7 @@ class Listener:
                 logger.log(level, "Refused a connection to %s. %s", self.address, refusal or "It was too slow.")
 
     def _release(self) -> None:
-        for sock in (self._alarm, *self._sockets):
+        for sock in (self._wake_reader, *self._sockets):
             sock.close()
         with self._changed:
             while self._handshakes:

@@ -1,7 +1,7 @@
 """Arrays that processes on one host share.
 
-They have no name in any file system and are passed over a channel, so only a proven peer can map one, and the kernel
-frees it with its last process, however that ends.
+The memory has no name in any file system, and its descriptor is passed over a channel, so only an authenticated peer
+can map it. The kernel frees it when its last process ends, even by a crash.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ CAN_SHARE = bool(_MEMFD_CREATE)
 
 
 class SharedRows:
-    """A 2-D `array` to `lend` over local channels; unless `shared`, an ordinary one. Unwritten rows cost nothing."""
+    """A 2-D `array` to `share` over local channels, or a private one if not `shared`. Unwritten rows cost nothing."""
 
     def __init__(self, rows: int, size: int, dtype: type, shared: bool) -> None:
         self._file = None
@@ -31,7 +31,7 @@ class SharedRows:
             self._file.truncate(max(rows * size * np.dtype(dtype).itemsize, 1))
         self.array = _map(self._file.fileno(), rows, size, dtype) if self._file else np.empty((rows, size), dtype)
 
-    def lend(self, channel: Channel) -> None:
+    def share(self, channel: Channel) -> None:
         assert self._file
         channel.send_descriptor(self._file.fileno())
 
@@ -39,13 +39,13 @@ class SharedRows:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """End the lending. The array lives for as long as anyone refers to it."""
+        """Closes the descriptor. The array stays valid for as long as any process refers to it."""
         if self._file:
             self._file.close()
 
 
-def borrow(channel: Channel, rows: int, size: int, dtype: type) -> np.ndarray:
-    """The array that the other end lends."""
+def attach(channel: Channel, rows: int, size: int, dtype: type) -> np.ndarray:
+    """Maps the array that the other end of `channel` shares."""
     fd = channel.receive_descriptor()
     try:
         return _map(fd, rows, size, dtype)

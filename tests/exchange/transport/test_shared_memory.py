@@ -4,7 +4,7 @@ import resource
 import numpy as np
 import pytest
 
-from distnn.exchange.transport.shared_memory import CAN_SHARE, SharedRows, borrow
+from distnn.exchange.transport.shared_memory import CAN_SHARE, SharedRows, attach
 from tests.exchange.helpers import channel_pair
 
 pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used on this system")
@@ -13,10 +13,10 @@ pytestmark = pytest.mark.skipif(not CAN_SHARE, reason="shared memory is not used
 def test_rows_are_shared_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with channel_pair("memory") as (near, far), SharedRows(2, 3, np.float32, shared=True) as rows:
-        rows.lend(near)
-        borrowed = borrow(far, 2, 3, np.float32)
+        rows.share(near)
+        attached = attach(far, 2, 3, np.float32)
     rows.array[1] = 7
-    assert borrowed.tolist() == [[0, 0, 0], [7, 7, 7]]
+    assert attached.tolist() == [[0, 0, 0], [7, 7, 7]]
 
 
 def test_a_refusal_by_the_kernel_names_its_cause():
