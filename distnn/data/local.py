@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,21 +13,16 @@ import numpy as np
 from distnn.data.blocks import Block, join
 from distnn.data.columns import DataError
 from distnn.data.keys import rank_order
-from distnn.data.ragged import by_length, varies
 from distnn.data.readers import (
     InputShape,
-    as_values,
-    input_shapes,
     pack_arrays,
     pack_records,
     pack_samples,
     record_files,
-    store_array,
 )
 from distnn.data.sample import TensorSample
 from distnn.data.shards import RowsInMemory, Shard
 from distnn.data.summary import Packed, Summary, finish, no_rows
-from distnn.data.values import sizes_of, take
 
 
 @dataclass(frozen=True)
@@ -57,28 +52,6 @@ def read_rows(data: Any, name: str = "training", input_shape: InputShape = None)
         summary = finish(functools.reduce(Summary.merge, summaries), name)
     block = join(blocks)
     return LocalRows(summary, block, rank_order(block.keys))
-
-
-def predict_sequences(features: tuple, input_shape: InputShape, predict: Callable[[tuple, InputShape], Any]) -> Any:
-    """`predict(features, input_shape)` on the rows of each length in turn, as ordinary arrays."""
-    shapes = input_shapes(input_shape, len(features))
-    values = [as_values(f"Feature {index}", given, varies(shapes[index])) for index, given in enumerate(features)]
-    if len(counts := {len(each) for each in values}) > 1:
-        raise DataError(f"predict needs inputs with equally many rows, but they have {sorted(counts)}.")
-    if counts == {0}:
-        return predict(tuple(values), [shape and (abs(shape[0]), *shape[1:]) for shape in shapes])
-    stored = {i: store_array(f"Feature {i}", values[i], shape) for i, shape in enumerate(shapes) if varies(shape)}
-
-    def column(index: int, rows: np.ndarray) -> Any:
-        if index not in stored:
-            return take(values[index], rows)
-        return stored[index][0].for_batch(take(stored[index][1], rows), False)
-
-    fixed = [None if varies(shape) else shape for shape in shapes]
-    return by_length(
-        [sizes_of(np.asarray(rows)) for _, rows in stored.values()],
-        lambda rows: predict(tuple(column(index, rows) for index in range(len(values))), fixed),
-    )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,23 +59,3 @@ def as_sequences(label: Stored) -> Stored:
     length, *step_shape = column.shape or (1,)
     steps = to_dense(values, column.shape).reshape(-1, *step_shape)
     return store_steps(column.name, steps, np.full(len(values), length), None)
-
-
-def by_length(lengths: Sequence[np.ndarray], predict: Callable[[np.ndarray], Any]) -> Any:
-    """`predict(rows)` for each set of rows that have the same lengths, so that none is padded for another's sake.
-
-    The outputs come in the rows' order: an array, with an object for each row if their shapes differ, or a tuple of
-    those.
-    """
-    order = np.lexsort(lengths)
-    groups = np.split(order, np.flatnonzero(np.diff(np.array(lengths)[:, order]).any(axis=0)) + 1)
-    outputs, places = [predict(rows) for rows in groups], np.argsort(order)
-    if isinstance(outputs[0], tuple):
-        return tuple(join_outputs(parts)[places] for parts in zip(*outputs))
-    return join_outputs(outputs)[places]
-
-
-def join_outputs(parts: Sequence[np.ndarray]) -> np.ndarray:
-    if len({part.shape[1:] for part in parts}) == 1:
-        return np.concatenate(parts)
-    return np.fromiter((row for part in parts for row in part), object)

@@ -11,10 +11,11 @@ import numpy as np
 from distnn.data.byte_source import RecordFile
 from distnn.data.columns import RAGGED_FIX, Column, DataError, Stored, ragged, row_shape, store
 from distnn.data.ragged import ANY_LENGTH, store_sequences, varies
-from distnn.data.sample import TensorSample, is_scipy_sparse, shape_of, stack
+from distnn.data.sample import TensorSample, shape_of, stack
 from distnn.data.summary import Packed, mixed_counts, no_rows, pack
 from distnn.data.values import Values
 from distnn.kernels.sparse import SparseRows
+from distnn.nn.predicting import as_rows
 
 Shape = Sequence[int]
 InputShape = Shape | Sequence[Shape | None] | None
@@ -124,21 +125,15 @@ def _numbered(role: str, given: Any, may_vary: bool) -> dict[str, Any]:
 
 def as_values(title: str, given: Any, may_vary: bool) -> Values:
     """A user's array. Rows that differ in length, where some may, become an object each."""
-    if isinstance(given, SparseRows):
-        return given[:]
-    if is_scipy_sparse(given):
-        matrix = given.tocsr()
-        return SparseRows(matrix.indptr.astype(np.int64), matrix.indices, matrix.data, matrix.shape[-1])
     if np.ma.is_masked(given):
         raise DataError(f"{title} has masked values. Fill or drop them.")
-    encoded = isinstance(given, list | tuple) and given and isinstance(given[0], bytes)
     try:
-        array = np.asarray(given, object if encoded else None)
+        array = as_rows(given)
     except ValueError:
         if not may_vary:
             raise DataError(f"{title} holds rows of several shapes. {RAGGED_FIX}") from None
         array = np.fromiter(given, object)
-    if array.ndim == 0:
+    if not array.shape:
         raise TypeError(f"{title} must be an array with a row for each sample, not {type(given).__name__}.")
     return array
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distnn.data.arrow import VECTOR_TYPE, ColumnRoles
+from distnn.data.arrow import VECTOR_TYPE, ColumnRoles, Columns, features_of
 from distnn.data.local import plain_errors
-from distnn.data.readers import InputShape, input_shapes
+from distnn.data.readers import InputShape
+from distnn.data.summary import Packed
 from distnn.tabular.columns import find_columns
 
 Names = str | Sequence[str]
@@ -18,27 +20,50 @@ Names = str | Sequence[str]
 _PATH = "path"  # Where Spark's binaryFile reader, and read_image_folder, put a row's file.
 
 
-def select_columns(
-    df: DataFrame,
-    features_col: Names,
-    label_col: Names | None = None,
-    weight_col: str | None = None,
-    input_shape: InputShape = None,
-) -> tuple[ColumnRoles, list[Column]]:
-    """The columns' roles, and each column once, as Arrow can carry it."""
-    features, labels = _names(features_col), _names(label_col)
-    if not features:
-        raise ValueError("features_col must name at least one column.")
-    arguments = {"features_col": features, "label_col": labels, "weight_col": _names(weight_col)}
-    fields = {name: _checked_field(df, name, argument) for argument, names in arguments.items() for name in names}
-    encoded = any(isinstance(fields[name].dataType, T.BinaryType) for name in features)
-    paths = [field for field in df.schema if field.name == _PATH]
-    origin = _PATH if encoded and len(paths) == 1 and isinstance(paths[0].dataType, T.StringType) else None
-    if origin:
-        fields[origin] = paths[0]
-    with plain_errors():
-        roles = ColumnRoles(features, input_shapes(input_shape, len(features)), labels, weight_col, origin)
-    return roles, [plain_column(fields[name]).alias(f"column{index}") for index, name in enumerate(roles.names)]
+@dataclass(frozen=True)
+class Selection:
+    """Holds the arguments by which a user says how to read the rows."""
+
+    features_col: Names = "features"
+    label_col: Names | None = "label"
+    weight_col: str | None = None
+    input_shape: InputShape = None
+
+    def roles_in(self, df: DataFrame) -> ColumnRoles:
+        """Finds the columns in `df`, and checks their types."""
+        features, labels = _names(self.features_col), _names(self.label_col)
+        if not features:
+            raise ValueError("features_col must name at least one column.")
+        origin = origin_of(df, features)
+        for argument, names in ("label_col", labels), ("weight_col", _names(self.weight_col)):
+            for name in names:
+                _checked_field(df, name, argument)
+        with plain_errors():
+            return ColumnRoles(features_of(features, self.input_shape, origin), labels, self.weight_col)
+
+
+@dataclass(frozen=True)
+class EncodedFrame:
+    """A DataFrame with its encoder, which a fit takes in place of features and labels.
+
+    In each task, `encode(batches, source)` packs batches of the columns `names`. `source` names the rows for errors.
+    """
+
+    df: DataFrame
+    names: Sequence[str]
+    encode: Callable[[Iterable[Columns], str], Iterable[Packed]]
+
+
+def origin_of(df: DataFrame, features: Sequence[str]) -> str | None:
+    """Checks the features' types. If one holds the bytes of files, it returns the column with the files' paths."""
+    kinds = [_checked_field(df, name, "features_col").dataType for name in features]
+    paths = [field.dataType for field in df.schema if field.name == _PATH]
+    return _PATH if T.BinaryType() in kinds and len(paths) == 1 and isinstance(paths[0], T.StringType) else None
+
+
+def columns_of(df: DataFrame, names: Sequence[str], argument: str = "featuresCol") -> list[Column]:
+    """Returns the columns in types that Arrow can carry. They are renamed, as mapInArrow fails on dots and repeats."""
+    return [plain_column(find_field(df, name, argument)).alias(f"column{index}") for index, name in enumerate(names)]
 
 
 def quoted(name: str) -> Column:

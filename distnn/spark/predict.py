@@ -17,17 +17,16 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from threadpoolctl import threadpool_limits
 
-from distnn.data.arrow import ColumnRoles, run_by_length
+from distnn.data.arrow import ColumnRoles
 from distnn.data.batch import Transform
 from distnn.data.local import plain_errors
+from distnn.data.predict import predict_columns
 from distnn.data.readers import InputShape
 from distnn.data.values import offsets_of
 from distnn.nn.flat import compact, make_meta_model, make_up_model
 from distnn.nn.module import Module
-from distnn.spark.columns import Names, select_columns
+from distnn.spark.columns import Names, Selection, columns_of
 from distnn.spark.shipping import ship_distnn
-from distnn.tabular.encoder import PlainColumns
-from distnn.tabular.model import run_network
 
 Score = Callable[[Sequence[pa.Array]], pa.Array]
 
@@ -44,13 +43,13 @@ def predict(
 
     It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
     """
-    roles, inputs = select_columns(df, features_col, input_shape=input_shape)
+    roles = Selection(features_col, None, None, input_shape).roles_in(df)
     if output_col.lower() in map(str.lower, df.columns):
         raise ValueError(f"The DataFrame already has a column '{output_col}'. Drop or rename it first.")
     ship_distnn(df.sparkSession, check=False)
     steps = list(model.predict_transform if transform is None else transform)
     score = functools.partial(_score, pack(model, steps), roles)
-    return with_scores(df, inputs, score, T.StructField(output_col, T.ArrayType(T.FloatType())))
+    return with_scores(df, columns_of(df, roles.names), score, T.StructField(output_col, T.ArrayType(T.FloatType())))
 
 
 def with_scores(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
@@ -106,13 +105,11 @@ def _load(package: bytes) -> tuple[Module, Any]:
 
 def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa.Array:
     table = pa.record_batch(list(arrays), names=roles.names)
-    present = functools.reduce(pc.and_, (table[name].is_valid() for name in roles.features))
+    present = functools.reduce(pc.and_, (table[feature.name].is_valid() for feature in roles.features))
     absent = ~present.to_numpy(zero_copy_only=False)
     columns = dict(zip(roles.names, (table.filter(present) if absent.any() else table).columns))
     with unpacked(package) as (model, transform):
-        encoder = PlainColumns(roles.features, roles.shapes, transform)
-        run = functools.partial(run_network, model, encoder, origin=roles.origin)
-        outputs = run_by_length(columns, dict(zip(roles.features, roles.shapes)), run)
+        outputs = predict_columns(model, columns, roles.features, transform)
     is_ragged, sizes = outputs.dtype == object, np.zeros(len(absent), np.int64)
     sizes[~absent] = list(map(len, outputs)) if is_ragged else outputs.shape[1]
     values = pa.array(np.concatenate(outputs) if is_ragged else outputs.ravel())

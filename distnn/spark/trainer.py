@@ -17,6 +17,7 @@ from distnn.callbacks import Callback
 from distnn.cluster.connected import ExchangeSettings
 from distnn.cluster.coordinator import coordinate
 from distnn.data.batch import Transform
+from distnn.data.predict import predict_arrays
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
 from distnn.metrics import Metric
@@ -24,14 +25,14 @@ from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
 from distnn.spark import images, settings
-from distnn.spark.columns import Names
+from distnn.spark.columns import EncodedFrame, Names, Selection
 from distnn.spark.job import Status
 from distnn.spark.predict import predict as predict_frame
 from distnn.spark.rdd.backend import RddBackend
 from distnn.spark.shipping import is_connect
 from distnn.train.evaluation import combine
 from distnn.train.history import History
-from distnn.train.trainer import BaseTrainer, predict_arrays
+from distnn.train.trainer import BaseTrainer
 
 
 class SparkTrainer(BaseTrainer):
@@ -126,10 +127,10 @@ class SparkTrainer(BaseTrainer):
         """
         spark = _session(data, "fit")
         start = self._start(epochs, settings.cores(spark.sparkContext), validation is not None)
-        columns = (features_col, label_col, weight_col, input_shape)
+        selection = Selection(features_col, label_col, weight_col, input_shape)
         with (
             images.learning_classes(self.model, data, validation, label_col) as (data, validation),
-            closing(RddBackend(spark, columns, self._exchange, self._port)) as backend,
+            closing(RddBackend(spark, selection, self._exchange, self._port)) as backend,
             closing(Status(spark.sparkContext)) as status,
         ):
             training = backend.shard(data, "training", start.snapshot.replicas)
@@ -148,8 +149,11 @@ class SparkTrainer(BaseTrainer):
     ) -> dict[str, float]:
         """Returns the loss and the metrics of the model in evaluation mode, computed on the cluster."""
         spark, data = _session(data, "evaluate"), images.as_trained(self.model, data, label_col)
-        cores, columns = settings.cores(spark.sparkContext), (features_col, label_col, weight_col, input_shape)
-        with closing(RddBackend(spark, columns, self._exchange, self._port)) as backend:
+        cores, selection = (
+            settings.cores(spark.sparkContext),
+            Selection(features_col, label_col, weight_col, input_shape),
+        )
+        with closing(RddBackend(spark, selection, self._exchange, self._port)) as backend:
             summary = backend.shard(data, "evaluation", self._choose_replicas(cores))
             blueprint, weights, recipe, replicas = self._try_evaluation(summary, cores)
             return combine(backend.evaluate(blueprint, recipe, weights, replicas), recipe)
@@ -166,12 +170,13 @@ class SparkTrainer(BaseTrainer):
         if isinstance(data, RDD):
             raise TypeError("predict takes a DataFrame or arrays, not an RDD. Make a DataFrame of its features first.")
         if not hasattr(type(data), "sparkSession"):
-            return predict_arrays(self, data, input_shape)
+            return predict_arrays(self.model, data, input_shape, self._recipe.transform)
         data = images.as_trained(self.model, data)
         return predict_frame(data, self.model, features_col, input_shape, self._recipe.transform, output_col)
 
 
 def _session(data: Any, method: str) -> SparkSession:
+    data = data.df if isinstance(data, EncodedFrame) else data
     spark = data.sparkSession if hasattr(type(data), "sparkSession") else SparkSession.getActiveSession()
     spark = spark or SparkSession._instantiatedSession  # The active one is known only to the thread that made it.
     if spark is None and isinstance(data, RDD):

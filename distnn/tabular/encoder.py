@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
-import pyarrow as pa
 
-from distnn.data.arrow import name_rows, read_column
-from distnn.data.batch import MiniBatch, Transform, apply_transforms
+from distnn.data.arrow import Feature
+from distnn.data.batch import Transform
 from distnn.data.columns import Stored, store
-from distnn.data.values import Values, take
+from distnn.data.predict import as_input, predict_columns, predict_encoded
+from distnn.data.values import Values
+from distnn.nn.module import Module
 from distnn.tabular import columns as cells
 from distnn.tabular.columns import Columns
 from distnn.tabular.encodings import Encoding, WideVector
 
-_CHUNK_ROWS = 1024  # Converted and predicted at a time.
-_ENCODED_CHUNK_ROWS = 64  # Images grow many times over when they are decoded.
+_BATCH_ROWS = 512  # A built network's rows are small, so it predicts on many at a time.
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,14 @@ class TableEncoder:
         stacked = [np.stack(group, 1, dtype=kind) for group, kind in ((numbers, np.float32), (ids, np.int64)) if group]
         return [*stacked, *(rows for own in parts for rows in own.wide)]
 
-    def inputs(self, columns: Columns, origins: pa.Array | None = None) -> tuple[Any, ...]:
-        return tuple(_for_batch(store("An encoded column", values)) for values in self.encode(columns))
+    def inputs(self, columns: Columns) -> tuple[Any, ...]:
+        return tuple(map(as_input, self.read(columns)))
+
+    def read(self, columns: Columns) -> list[Stored]:
+        return [store("An encoded column", values) for values in self.encode(columns)]
+
+    def predict(self, network: Module, columns: Columns) -> np.ndarray:
+        return predict_encoded(network, columns, self.inputs, _BATCH_ROWS)
 
     def invalid(self, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
         return ((encoding.name, encoding.invalid(columns[encoding.name])) for encoding in self.encodings)
@@ -71,17 +77,27 @@ class TableEncoder:
 class PlainColumns:
     """Gives a user's own network each column as one input, after `transforms`."""
 
-    names: Sequence[str]
-    shapes: Sequence[tuple[int, ...] | None]
+    features: tuple[Feature, ...]
     transforms: Sequence[Transform]
     encodings: ClassVar[Sequence[Encoding]] = ()
 
-    def inputs(self, columns: Columns, origins: pa.Array | None = None) -> tuple[Any, ...]:
-        """`origins` are the rows' files, by which an error names a bad image."""
-        stored = [read_column(name, columns[name], shape) for name, shape in zip(self.names, self.shapes)]
-        places = None if origins is None else np.array(name_rows(origins, range(len(origins)), "a batch"), object)
-        batch = MiniBatch(tuple(map(_for_batch, stored)), origins=places)
-        return apply_transforms(batch, self.transforms, (), np.random.default_rng(0)).features
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...] | None]:
+        return [feature.shape for feature in self.features]
+
+    def with_origin(self, origin: str | None) -> PlainColumns:
+        """Returns a copy that names a bad image by its file, which is in the column `origin`."""
+        return replace(self, features=tuple(replace(feature, origin=origin) for feature in self.features))
+
+    def read(self, columns: Columns) -> list[Stored]:
+        return [feature.read(columns) for feature in self.features]
+
+    def predict(self, network: Module, columns: Columns) -> np.ndarray:
+        return predict_columns(network, columns, self.features, self.transforms)
 
     def invalid(self, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
         return ((name, cells.missing(columns[name])) for name in self.names)
@@ -93,18 +109,3 @@ class PlainColumns:
 
 
 Encoder = TableEncoder | PlainColumns
-
-
-def chunks(columns: Columns) -> Iterator[Columns]:
-    """The rows, as many at a time as are safe to make inputs of."""
-    arrays = list(columns.values())
-    encoded = any(pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type) for array in arrays)
-    step = _ENCODED_CHUNK_ROWS if encoded else _CHUNK_ROWS
-    for start in range(0, len(arrays[0]), step):
-        yield {name: array.slice(start, step) for name, array in columns.items()}
-
-
-def _for_batch(stored: Stored) -> Values:
-    column, values = stored
-    rows = np.arange(len(values))  # Taking them makes a copy that a transform may write to, as Arrow's is read-only.
-    return column.for_batch(take(values, rows), column.is_sparse(len(rows)))

@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from distnn.data.arrow import run_by_length
 from distnn.data.columns import DataError
 from distnn.data.local import plain_errors
-from distnn.data.values import flat
 from distnn.nn.module import Module
 from distnn.tabular.columns import Columns
-from distnn.tabular.encoder import Encoder, PlainColumns, chunks
+from distnn.tabular.encoder import Encoder, PlainColumns
 from distnn.tabular.encodings import Time
 from distnn.tabular.from_pandas import check_time_zone, to_arrow
 from distnn.tabular.targets import Classes, Target
@@ -40,12 +38,12 @@ class Processing:
         """Returns the results for each row of the feature `arrays`, or null for a row that is left out."""
         columns = dict(zip(self.encoder.names, arrays))
         left_out = self._left_out(columns)
-        origin = None if origins is None else "\0"  # No column has this name.
-        columns |= {origin: origins} if origin else {}
+        encoder = self.encoder
+        if origins is not None and isinstance(encoder, PlainColumns):
+            encoder, columns["\0"] = encoder.with_origin("\0"), origins  # No feature has this name.
         if left_out.any():
             columns = {name: array.filter(pa.array(~left_out)) for name, array in columns.items()}
-        shapes = dict(zip(self.encoder.names, self.encoder.shapes))
-        outputs = run_by_length(columns, shapes, lambda rows: run_network(network, self.encoder, rows, origin))
+        outputs = encoder.predict(network, columns)
         results = self.target.decode(outputs.reshape(len(outputs), self.target.outputs))
         scores = pa.StructArray.from_arrays(list(results.values()), list(results))
         return scores.take(pa.array(np.cumsum(~left_out) - 1, mask=left_out)) if left_out.any() else scores
@@ -126,17 +124,3 @@ class FittedStage:
 def processing_of(stage: FittedStage) -> Processing:
     """Returns a stage's encoder, target and settings. It is no method, so that they stay out of the public API."""
     return Processing(stage._encoder, stage._target, stage._output_cols, stage._handle_invalid)
-
-
-def run_network(network: Module, encoder: Encoder, columns: Columns, origin: str | None = None) -> np.ndarray:
-    """Each row's outputs, flat. The column `origin` has the rows' files."""
-    results, batch_size = [], 64 if isinstance(encoder, PlainColumns) else 512  # A built network's rows are small.
-    for chunk in chunks(columns):
-        inputs = encoder.inputs(chunk, chunk[origin] if origin else None)
-        outputs = network._predict(inputs, (), batch_size)  # The encoder has applied the transforms.
-        if isinstance(outputs, tuple):
-            raise ValueError(
-                f"The model returns {len(outputs)} outputs, but a column holds one. Return one, or cat them."
-            )
-        results.append(flat(outputs))
-    return np.concatenate(results or [np.empty((0, 0))], dtype=np.float32)

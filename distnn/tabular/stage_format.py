@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from xxhash import xxh3_128_digest
 
 from distnn import storage
+from distnn.data.arrow import features_of
 from distnn.data.batch import Transform
 from distnn.formats import model_file
 from distnn.formats.description import STOCK_TRANSFORMS
@@ -171,8 +172,7 @@ def _rebuild_encoder(saved: dict[str, Any]) -> Encoder:
     if "encodings" in saved:
         encodings = [each | {"scales": [Scale(**scale) for scale in each["scales"]]} for each in saved["encodings"]]
         return TableEncoder([_untagged(ENCODINGS, each) for each in encodings])
-    shapes = [shape if shape is None else tuple(shape) for shape in saved["shapes"]]
-    return PlainColumns(saved["names"], shapes, rebuild_transforms(saved["transforms"]))
+    return PlainColumns(features_of(saved["names"], saved["shapes"]), rebuild_transforms(saved["transforms"]))
 
 
 def _tagged(record: Any) -> dict[str, Any]:

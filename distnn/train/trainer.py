@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import logging
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +11,13 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from distnn import storage
 from distnn.arguments import whole_number
 from distnn.callbacks import Callback
 from distnn.data.batch import Transform
-from distnn.data.local import LocalRows, plain_errors, predict_sequences, read_rows
-from distnn.data.ragged import varies
-from distnn.data.readers import InputShape, input_shapes
+from distnn.data.local import LocalRows, read_rows
+from distnn.data.predict import predict_arrays
+from distnn.data.readers import InputShape
 from distnn.data.shards import Shard
 from distnn.data.summary import Summary
 from distnn.exchange import LocalSum
@@ -337,24 +334,7 @@ class Trainer(BaseTrainer):
 
     def predict(self, features: Any, *, input_shape: InputShape = None) -> Any:
         """The model's outputs for an array, or a tuple of them, after `transform`."""
-        return predict_arrays(self, features, input_shape)
-
-
-def predict_arrays(trainer: BaseTrainer, features: Any, input_shape: InputShape) -> Any:
-    given = features if isinstance(features, tuple) else (features,)
-    if varies(input_shape):
-        with plain_errors():
-            return predict_sequences(given, input_shape, lambda *group: predict_arrays(trainer, *group))
-    columns = [_shaped(column, shape) for column, shape in zip(given, input_shapes(input_shape, len(given)))]
-    return trainer.model._predict(tuple(columns), trainer._recipe.transform)
-
-
-def _shaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
-    if shape is None:
-        return rows
-    if len(rows) and math.prod(np.shape(rows)[1:]) != math.prod(shape):
-        raise ValueError(f"input_shape is {shape}, but each row has shape {np.shape(rows)[1:]}.")
-    return np.reshape(rows, (len(rows), *shape))
+        return predict_arrays(self.model, features, input_shape, self._recipe.transform)
 
 
 def _train(run: Run, rows: LocalRows, held_out: LocalRows | None) -> list[Array]:

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 import distnn
 from distnn import nn, optim
 from distnn.data import TensorSample
-from distnn.data.arrow import ColumnRoles, pack_batches
+from distnn.data.arrow import ColumnRoles, Feature
 from distnn.data.local import read_rows
 from distnn.interop import TorchModule
 
@@ -36,7 +36,8 @@ def trainer(loss=None, **options):
 
 def summary_of_arrow(features, labels, shape=ANY, chunk=2):
     table = pa.table({"x": features, "y": labels})
-    packed = pack_batches(table.to_batches(chunk), ColumnRoles(("x",), [shape], ("y",)), "a table")
+    batches = (dict(zip("xy", batch.columns)) for batch in table.to_batches(chunk))
+    packed = ColumnRoles((Feature("x", shape),), ("y",)).pack(batches, "a table")
     summary, *others = (summary for summary, _ in packed)
     for other in others:
         summary = summary.merge(other)

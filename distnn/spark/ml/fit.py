@@ -11,9 +11,9 @@ from pyspark.sql import DataFrame
 
 from distnn import nn
 from distnn.callbacks import EarlyStopping
+from distnn.data.arrow import features_of
 from distnn.data.columns import DataError
 from distnn.data.local import plain_errors
-from distnn.data.readers import input_shapes
 from distnn.models.tabular import TabularNetwork
 from distnn.nn.random import drawing_from
 from distnn.pytorch.module import TorchModule
@@ -25,7 +25,7 @@ from distnn.spark.trainer import SparkTrainer
 from distnn.tabular import defaults
 from distnn.tabular.encoder import Encoder, PlainColumns
 from distnn.tabular.encodings import moments
-from distnn.tabular.model import FittedStage, run_network
+from distnn.tabular.model import FittedStage
 from distnn.tabular.statistics import Survey, TableRoles
 from distnn.tabular.targets import Classes, Quantity, Target
 from distnn.train import fingerprint
@@ -99,9 +99,8 @@ def _fit(
         checkpoint_dir=stage.getCheckpointDir() and _run_folder(stage, network, roles, training, validation),
         **options,
     )
-    rows, columns = stage_rows.encoded(training, roles, encoder, target)
-    held_out = None if validation is None else stage_rows.encoded(validation, roles, encoder, target)[0]
-    history = trainer.fit(rows, epochs, held_out, **columns, input_shape=stage.getInputShape())
+    held_out = None if validation is None else stage_rows.encoded(validation, roles, encoder, target)
+    history = trainer.fit(stage_rows.encoded(training, roles, encoder, target), epochs, held_out)
     settings = output_cols, roles.handle_invalid
     return FittedStage(network.eval(), list(roles.features), history.epochs, encoder, target, *settings), history
 
@@ -172,8 +171,8 @@ def _own_network(
                 f"Each of the {len(names)} feature columns is one input of the model, but its forward takes "
                 f"{inspect.signature(network.forward)}. To pass them as one, join them with VectorAssembler."
             ) from None
-    encoder = PlainColumns(names, input_shapes(stage.getInputShape(), len(names)), transforms)
-    values = run_network(network, encoder, found.example, roles.origin)
+    encoder = PlainColumns(features_of(names, stage.getInputShape()), transforms)
+    values = encoder.with_origin(roles.origin).predict(network, found.example)
     if isinstance(target, Classes) and are_distributions(values):
         raise DataError("The model returns probabilities, but a classifier takes logits. Drop its last softmax.")
     outputs = values.shape[1]

@@ -19,10 +19,10 @@ from pyspark.sql.types import DataType, StructField, TimestampNTZType, Timestamp
 
 from distnn.data.local import plain_errors
 from distnn.nn.module import Module
+from distnn.spark.columns import columns_of, origin_of
 from distnn.spark.images import as_trained
 from distnn.spark.ml.params import ClassifierParams, StageParams
 from distnn.spark.ml.persistence import StageReader, StageWriter
-from distnn.spark.ml.schema import columns_of, origin_of
 from distnn.spark.predict import pack, unpacked, with_scores
 from distnn.spark.shipping import ship_distnn
 from distnn.tabular import stage_format

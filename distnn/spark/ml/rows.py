@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -12,23 +13,19 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type
 
-from distnn.data.arrow import VECTOR_TYPE
-from distnn.data.columns import DataError
-from distnn.data.summary import no_rows
-from distnn.data.values import Values
-from distnn.kernels.sparse import SparseRows
+from distnn.data.arrow import in_slices, name_rows
+from distnn.data.columns import DataError, store
+from distnn.data.summary import Packed, no_rows, pack
+from distnn.spark.columns import EncodedFrame, columns_of
 from distnn.spark.job import run_job
-from distnn.spark.ml.schema import columns_of
 from distnn.spark.shipping import ship_distnn
 from distnn.tabular import columns as cells
 from distnn.tabular.columns import Columns
-from distnn.tabular.encoder import Encoder, TableEncoder
+from distnn.tabular.encoder import Encoder, PlainColumns
 from distnn.tabular.sketches import count_values
 from distnn.tabular.statistics import Survey, TableRoles
-from distnn.tabular.targets import Classes, Target
+from distnn.tabular.targets import Target
 
 Outcome = Survey | DataError | None
 
@@ -70,25 +67,9 @@ def checksum(df: DataFrame, roles: TableRoles) -> str:
     return str(run_job(df.sparkSession.sparkContext, "distnn: identifying the data", total.collect)[0][0])
 
 
-def encoded(df: DataFrame, roles: TableRoles, encoder: Encoder, target: Target) -> tuple[DataFrame, dict[str, Any]]:
-    """Lazily, the rows as a `SparkTrainer` takes them, and the arguments that name their columns."""
-    if isinstance(encoder, TableEncoder):
-        kinds = [T.ArrayType(T.FloatType())] * bool(encoder.number_count)
-        kinds += [T.ArrayType(T.LongType())] * bool(encoder.id_counts)
-        types = [*kinds, *[from_arrow_type(VECTOR_TYPE)] * len(encoder.wide_sizes)]
-        features = [f"input {index} of {roles.label}" for index in range(len(types))]
-    else:
-        features = list(encoder.names)
-        types = [field.dataType for field in df.select(columns_of(df, features)).schema]
-    weight = roles.weight and (
-        f"{roles.weight} as a weight" if roles.weight in (*features, roles.label) else roles.weight
-    )
-    label = T.LongType() if isinstance(target, Classes) else T.FloatType()
-    others = {roles.label: label, weight: T.DoubleType(), roles.origin: T.StringType()}
-    named = [*zip(features, types), *((name, kind) for name, kind in others.items() if name)]
-    schema = T.StructType([T.StructField(f"column{index}", kind) for index, (_, kind) in enumerate(named)])
-    rows = _map(df, roles, partial(_encode, roles, encoder, target), schema).toDF(*(name for name, _ in named))
-    return rows, {"features_col": features, "label_col": roles.label, "weight_col": weight}
+def encoded(df: DataFrame, roles: TableRoles, encoder: Encoder, target: Target) -> EncodedFrame:
+    """Returns the rows with the function that encodes them while a `SparkTrainer` shards them."""
+    return EncodedFrame(df, roles.names, partial(_encode, roles, encoder, target))
 
 
 def _map(df: DataFrame, roles: TableRoles, function: Callable, schema: Any) -> DataFrame:
@@ -126,27 +107,14 @@ def _count(roles: TableRoles, names: list[str], batches: Iterable[Columns]) -> I
 
 
 def _encode(
-    roles: TableRoles, encoder: Encoder, target: Target, batches: Iterable[Columns]
-) -> Iterator[pa.RecordBatch]:
-    for columns in map(roles.usable, batches):
-        if isinstance(encoder, TableEncoder):
-            inputs: list[Any] = encoder.encode(columns)
-            narrow = len(inputs) - len(encoder.wide_sizes)
-            arrays = [*map(cells.lists, inputs[:narrow]), *map(_vectors, inputs[narrow:])]
-        else:
-            arrays = [columns[name] for name in encoder.names]
-        arrays.append(pa.array(target.encode(columns[roles.label])))
-        arrays += [pa.array(cells.numbers(roles.weight, columns[roles.weight]))] if roles.weight else []
-        arrays += [columns[roles.origin]] if roles.origin else []
-        yield pa.record_batch(arrays, names=[f"column{index}" for index in range(len(arrays))])
-
-
-def _vectors(rows: Values) -> pa.Array:
-    count, size = rows.shape
-    if isinstance(rows, SparseRows):
-        offsets = pa.array(rows.offsets, pa.int32())
-        lists = [pa.ListArray.from_arrays(offsets, each) for each in (rows.indices, rows.values.astype(np.float64))]
-    else:
-        lists = [cells.lists(np.empty((count, 0), np.int32)), cells.lists(rows.astype(np.float64))]
-    heads = np.full(count, not isinstance(rows, SparseRows), np.int8), np.full(count, size, np.int32)
-    return pa.StructArray.from_arrays([*heads, *lists], fields=list(VECTOR_TYPE))
+    roles: TableRoles, encoder: Encoder, target: Target, batches: Iterable[Columns], source: str
+) -> Iterator[Packed]:
+    if isinstance(encoder, PlainColumns):
+        features, slices = encoder.with_origin(roles.origin).features, in_slices(map(roles.usable, batches))
+    else:  # Encoding makes several calls for each column, so it is faster on whole batches.
+        features, slices = (), in_slices(map(roles.usable, batches), math.inf)
+    for first_row, columns in slices:
+        label = store(f"Column '{roles.label}'", target.encode(columns[roles.label]))
+        weight = roles.weight
+        weights = store(f"Column '{weight}'", cells.numbers(weight, columns[weight])) if weight else None
+        yield pack(encoder.read(columns), [label], weights, partial(name_rows, features, columns, first_row, source))

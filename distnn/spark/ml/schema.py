@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from pyspark import StorageLevel
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from distnn.spark.columns import find_field, is_vector, plain_column, quoted, select_columns
+from distnn.spark.columns import find_field, is_vector, origin_of, plain_column, quoted
 from distnn.spark.ml.params import EstimatorParams
 from distnn.tabular.columns import Kind
 from distnn.tabular.statistics import TableRoles
@@ -46,16 +46,6 @@ def table_roles(df: DataFrame, stage: EstimatorParams, classifies: bool) -> Tabl
         origin_of(df, [field.name for field in fields]) if own_network else None,
         frozenset(field.name for field in codes),
     )
-
-
-def origin_of(df: DataFrame, features: Sequence[str]) -> str | None:
-    """The column with each row's file, if a feature holds the files' bytes."""
-    return select_columns(df, list(features))[0].origin
-
-
-def columns_of(df: DataFrame, names: Sequence[str], argument: str = "featuresCol") -> list[Column]:
-    """As Arrow can carry them, under names that mapInArrow does not trip over."""
-    return [plain_column(find_field(df, name, argument)).alias(f"column{index}") for index, name in enumerate(names)]
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from distnn.exchange import Credentials, Listener
 from distnn.kernels.memory import Array
 from distnn.nn.flat import make_meta_model
 from distnn.spark import settings
+from distnn.spark.columns import Selection
 from distnn.spark.job import Job, run_job
 from distnn.spark.rdd.ingest import ShardedRows, ingest, spill_folder
 from distnn.spark.rdd.replicas import ModelBroadcast, set_extra_parameters_from_model_rdd
@@ -34,18 +35,18 @@ from distnn.train.state import Snapshot
 
 
 class RddBackend(ConnectedBackend):
-    """The backend for a classic session. `columns` are `ingest`'s arguments after the data set's name."""
+    """The backend for a classic session."""
 
-    def __init__(self, spark: SparkSession, columns: tuple, exchange: ExchangeSettings, port: int) -> None:
+    def __init__(self, spark: SparkSession, selection: Selection, exchange: ExchangeSettings, port: int) -> None:
         super().__init__(exchange)
-        self._spark, self._context, self._columns, self._port = spark, spark.sparkContext, columns, port
+        self._spark, self._context, self._selection, self._port = spark, spark.sparkContext, selection, port
         self._inputs: dict[str, Any] = {}
         self._sharded: dict[tuple[str, int], ShardedRows] = {}
 
     def shard(self, rows: Any, name: str, replicas: int) -> Summary:
         def shard() -> ShardedRows:
             ship_distnn(self._spark)
-            return ingest(self._spark, rows, replicas, name, *self._columns)
+            return ingest(self._spark, rows, replicas, name, self._selection)
 
         self._inputs[name] = rows
         if (name, replicas) not in self._sharded:

@@ -27,7 +27,6 @@ from pyspark.serializers import AutoBatchedSerializer, CPickleSerializer, pack_l
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import BinaryType, StructType
 
-from distnn.data.arrow import pack_batches
 from distnn.data.byte_source import RecordFile
 from distnn.data.columns import DataError
 from distnn.data.local import LocalRows, plain_errors, read_rows
@@ -35,7 +34,7 @@ from distnn.data.ranking import SORT_BYTES, Survey, deal, deal_range
 from distnn.data.readers import InputShape, pack_records, pack_samples, record_files
 from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary, finish
-from distnn.spark.columns import Names, select_columns
+from distnn.spark.columns import EncodedFrame, Selection, columns_of
 
 Addressed = Iterable[tuple[int, Any]]
 
@@ -112,27 +111,27 @@ class ShardedRows:
 
 
 def ingest(
-    spark: SparkSession,
-    data: Any,
-    replicas: int,
-    name: str = "training",
-    features_col: Names = "features",
-    label_col: Names | None = "label",
-    weight_col: str | None = None,
-    input_shape: InputShape = None,
+    spark: SparkSession, data: Any, replicas: int, name: str = "training", selection: Selection | None = None
 ) -> ShardedRows:
-    """Shard a DataFrame, an RDD of `TensorSample`, a pair of byte sources, or what `read_rows` takes.
+    """Shards a DataFrame, an `EncodedFrame`, an RDD of `TensorSample`, or anything that `read_rows` takes.
 
-    A fault in the rows is a ValueError here. `name` goes into such errors, and onto each piece.
+    Bad rows raise a ValueError here. `name` goes into such errors, and onto each piece.
     """
-    if weight_col is not None and not isinstance(data, DataFrame):
+    selection = selection or Selection()
+    input_shape = selection.input_shape
+    if selection.weight_col is not None and not isinstance(data, DataFrame):
         raise ValueError(f"weight_col is for a DataFrame, but the {name} data is not one. Pass (x, y, weights).")
+    if isinstance(data, DataFrame):
+        if data.isStreaming:
+            raise ValueError(f"The {name} data is a stream, which has no end. Write it to a table first.")
+        roles = selection.roles_in(data)
+        data = EncodedFrame(data, roles.names, roles.pack)
     context = spark.sparkContext
     sharder = _Sharder(context, Shuffles(context), replicas, name)
     with ExitStack() as cleanup, plain_errors(name):
         cleanup.callback(sharder.shuffles.delete)
-        if isinstance(data, DataFrame):
-            summary, pieces = sharder.from_frame(data, features_col, label_col, weight_col, input_shape)
+        if isinstance(data, EncodedFrame):
+            summary, pieces = sharder.from_frame(data)
         elif isinstance(data, RDD):
             summary, pieces = sharder.from_rdd(data, partial(pack_samples, input_shape=input_shape))
         elif files := record_files(data, name):
@@ -159,12 +158,14 @@ class _Sharder:
     replicas: int
     name: str
 
-    def from_frame(self, df: DataFrame, *selection: Any) -> tuple[Summary, RDD]:
-        if df.isStreaming:
-            raise ValueError(f"The {self.name} data is a stream, which has no end. Write it to a table first.")
-        roles, columns = select_columns(df, *selection)
-        scatter = partial(_scatter, partial(pack_batches, roles=roles), self.replicas, self.name)
-        return self._rank(self.shuffles.from_frame(df.select(columns), scatter, self.replicas + 1))
+    def from_frame(self, frame: EncodedFrame) -> tuple[Summary, RDD]:
+        df, names, encode = frame.df, frame.names, frame.encode
+
+        def read(batches: Iterable[pa.RecordBatch], source: str) -> Iterable[Packed]:
+            return encode((dict(zip(names, batch.columns)) for batch in batches), source)
+
+        scatter = partial(_scatter, read, self.replicas, self.name)
+        return self._rank(self.shuffles.from_frame(df.select(columns_of(df, names)), scatter, self.replicas + 1))
 
     def from_rdd(self, rdd: RDD, read: Reader) -> tuple[Summary, RDD]:
         scatter = partial(_scatter, read, self.replicas, self.name)

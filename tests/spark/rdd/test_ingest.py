@@ -18,6 +18,7 @@ from distnn.data.local import read_rows
 from distnn.data.sample import TensorSample
 from distnn.data.shards import load_shards
 from distnn.kernels.sparse import SparseRows
+from distnn.spark.columns import Selection
 from distnn.spark.rdd.ingest import ingest
 from tests.data.row_checks import contents, epoch
 
@@ -33,7 +34,7 @@ def shards_of(rows):
 
 
 def assert_same(spark, data, arrays, replicas=2, **options):
-    rows, expected = ingest(spark, data, replicas, **options), read_rows(arrays)
+    rows, expected = ingest(spark, data, replicas, selection=Selection(**options)), read_rows(arrays)
     assert (rows.summary.rows, rows.summary.key_sum) == (expected.summary.rows, expected.summary.key_sum)
     assert contents(rows.summary.example) == contents(expected.summary.example)
     assert epoch(shards_of(rows)) == epoch(expected.shards(replicas))
@@ -191,7 +192,7 @@ def test_no_rows_and_rows_that_are_not_samples(spark):
 def test_faults_that_need_no_job(spark):
     df = frame(spark)
     with pytest.raises(ValueError, match=r"no column 'y'. Set label_col to one of \['features', 'label'\]"):
-        ingest(spark, df, 2, label_col="y")
+        ingest(spark, df, 2, selection=Selection(label_col="y"))
     with pytest.raises(ValueError, match="2 columns named 'label'"):
         ingest(spark, df.select("*", "label"), 2)
     with pytest.raises(TypeError, match=r"'label' has the type string.*StringIndexer"):
@@ -199,6 +200,6 @@ def test_faults_that_need_no_job(spark):
     with pytest.raises(ValueError, match="is a stream"):
         ingest(spark, spark.readStream.format("rate").load(), 2)
     with pytest.raises(ValueError, match="weight_col is for a DataFrame"):
-        ingest(spark, (X, Y), 2, weight_col="w")
+        ingest(spark, (X, Y), 2, selection=Selection(weight_col="w"))
     with pytest.raises(TypeError, match="not DataFrame"):
         ingest(spark, df.limit(0).toPandas(), 2)

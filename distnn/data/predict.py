@@ -1,0 +1,108 @@
+"""Turns users' arrays and Arrow columns into a model's inputs, and predicts on them.
+
+`distnn.nn.predicting` does the chunking. Sequences are never padded here: each row runs at its own length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from distnn.data.arrow import Columns, Feature, count_rows, is_binary, name_rows, sequence_lengths
+from distnn.data.batch import MiniBatch, Transform, apply_transforms
+from distnn.data.columns import DataError, Stored
+from distnn.data.local import plain_errors
+from distnn.data.ragged import varies
+from distnn.data.readers import InputShape, as_values, input_shapes, store_array
+from distnn.data.values import Values, flat, sizes_of, take
+from distnn.nn.module import Module
+from distnn.nn.predicting import by_length, in_chunks
+
+_CHUNK_ROWS = 1024  # Arrow rows are converted this many at a time.
+_ENCODED_CHUNK_ROWS = 64  # Images grow many times over when they are decoded.
+
+
+def predict_arrays(model: Module, features: Any, input_shape: InputShape, transform: Sequence[Transform]) -> Any:
+    """Returns the model's outputs for an array, or for a tuple of arrays."""
+
+    def predict(arrays: Sequence[Any], shapes: Sequence[tuple[int, ...] | None]) -> Any:
+        return model._predict(tuple(map(_reshaped, arrays, shapes)), transform)
+
+    given = features if isinstance(features, tuple) else (features,)
+    with plain_errors():
+        shapes = input_shapes(input_shape, len(given))
+        return _predict_sequences(given, shapes, predict) if varies(shapes) else predict(given, shapes)
+
+
+def predict_columns(
+    model: Module, columns: Columns, features: Sequence[Feature], transform: Sequence[Transform]
+) -> np.ndarray:
+    """Returns each row's outputs, flat. If their sizes differ, the result has an object for each row."""
+
+    def inputs(chunk: Columns) -> tuple[Any, ...]:
+        arrays = tuple(as_input(feature.read(chunk)) for feature in features)
+        has_files = any(feature.origin for feature in features)
+        origins = np.array(name_rows(features, chunk, 0, "a batch"), object) if has_files else None
+        return apply_transforms(MiniBatch(arrays, origins=origins), transform, (), np.random.default_rng(0)).features
+
+    def predict(rows: np.ndarray) -> np.ndarray:
+        return predict_encoded(model, {name: array.take(rows) for name, array in columns.items()}, inputs)
+
+    lengths = [sequence_lengths(f"Column '{each.name}'", columns[each.name]) for each in features if varies(each.shape)]
+    return by_length(lengths, predict) if lengths and count_rows(columns) else predict_encoded(model, columns, inputs)
+
+
+def predict_encoded(
+    model: Module, columns: Columns, encode: Callable[[Columns], tuple[Any, ...]], batch_size: int = 64
+) -> np.ndarray:
+    """Returns a float32 matrix of each row's outputs. `encode` makes the model's inputs from a chunk of the rows."""
+
+    def predict(rows: slice) -> np.ndarray:
+        outputs = model._predict(encode({name: array[rows] for name, array in columns.items()}), (), batch_size)
+        if isinstance(outputs, tuple):
+            raise ValueError(
+                f"The model returns {len(outputs)} outputs, but a column holds one. Return one, or cat them."
+            )
+        return flat(outputs).astype(np.float32, copy=False)
+
+    chunk_rows = _ENCODED_CHUNK_ROWS if any(is_binary(array.type) for array in columns.values()) else _CHUNK_ROWS
+    count = count_rows(columns)
+    return in_chunks(count, chunk_rows, predict) if count else np.empty((0, 0), np.float32)
+
+
+def as_input(stored: Stored) -> Values:
+    """Returns a copy of the rows in the form that a fit gives them. A transform may write to it, unlike to Arrow's."""
+    column, values = stored
+    return column.for_batch(take(values, np.arange(len(values))), column.is_sparse(len(values)))
+
+
+def _reshaped(rows: Any, shape: tuple[int, ...] | None) -> Any:
+    if shape is None:
+        return rows
+    if len(rows) and math.prod(np.shape(rows)[1:]) != math.prod(shape):
+        raise ValueError(f"input_shape is {shape}, but each row has shape {np.shape(rows)[1:]}.")
+    return np.reshape(rows, (len(rows), *shape))
+
+
+def _predict_sequences(given: tuple, shapes: Sequence[tuple[int, ...] | None], predict: Callable[..., Any]) -> Any:
+    """Calls `predict(arrays, shapes)` on the rows of each length in turn, as ordinary arrays."""
+    values = [as_values(f"Feature {index}", each, varies(shapes[index])) for index, each in enumerate(given)]
+    if len(counts := {len(each) for each in values}) > 1:
+        raise DataError(f"predict needs inputs with equally many rows, but they have {sorted(counts)}.")
+    if counts == {0}:
+        return predict(values, [shape and (abs(shape[0]), *shape[1:]) for shape in shapes])
+    stored = {i: store_array(f"Feature {i}", values[i], shape) for i, shape in enumerate(shapes) if varies(shape)}
+
+    def column(index: int, rows: np.ndarray) -> Any:
+        if index not in stored:
+            return take(values[index], rows)
+        return stored[index][0].for_batch(take(stored[index][1], rows), False)
+
+    fixed = [None if varies(shape) else shape for shape in shapes]
+    return by_length(
+        [sizes_of(np.asarray(rows)) for _, rows in stored.values()],
+        lambda rows: predict([column(index, rows) for index in range(len(values))], fixed),
+    )
