@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import workloads
 from benchmarks.workloads import MODELS
 from distnn import nn
-from distnn.nn.convolution import Convolution
+from distnn.nn.layers.convolution import Convolution
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,13 +1,28 @@
 """Fields, and the general ops on them. The ops behind layers are in `distnn.nn.functional`."""
 
-from distnn.autodiff.activations import log_softmax, sigmoid, softmax, tanh
-from distnn.autodiff.arithmetic import add, divide, matmul, multiply, subtract, where
-from distnn.autodiff.dense import relu
-from distnn.autodiff.elementwise import abs, clamp, exp, log, negative, pow, sqrt
+from distnn.autodiff import operators
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, constant, no_gradient, parameter
-from distnn.autodiff.indexing import gather, index
-from distnn.autodiff.reductions import amax, amin, logsumexp, mean, sum, var
-from distnn.autodiff.shaping import cat, flatten, permute, reshape, squeeze, stack, transpose, unflatten, unsqueeze
+from distnn.autodiff.ops.activations import log_softmax, sigmoid, softmax, tanh
+from distnn.autodiff.ops.arithmetic import (
+    abs,
+    add,
+    clamp,
+    divide,
+    exp,
+    log,
+    logical,
+    matmul,
+    multiply,
+    negative,
+    pow,
+    sqrt,
+    subtract,
+    where,
+)
+from distnn.autodiff.ops.dense import relu
+from distnn.autodiff.ops.indexing import gather, index
+from distnn.autodiff.ops.reductions import amax, amin, logsumexp, mean, sum, var
+from distnn.autodiff.ops.shaping import cat, flatten, permute, reshape, squeeze, stack, transpose, unflatten, unsqueeze
 
 __all__ = [
     "DifferentiableField",
@@ -52,3 +67,6 @@ __all__ = [
     "var",
     "where",
 ]
+
+
+operators.OPS.update({name: globals()[name] for name in __all__}, logical=logical)

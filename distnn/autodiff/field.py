@@ -1,4 +1,6 @@
-"""The node of a computation: a value, and ports that say how it changes with its inputs.
+"""Walks a computation's graph: in reverse for gradients, and forward for the total derivative.
+
+The node of a computation: a value, and ports that say how it changes with its inputs.
 
 An op computes its value at once and returns a field with one port per input:
 
@@ -12,15 +14,21 @@ Values, tangents and gradients are shared between nodes, so an op never writes t
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from distnn.autodiff.operators import Operators
 from distnn.kernels.memory import FLOAT, Array, empty_like
+
+LinearMap = Callable[[Array], Array]
+
+_needs_gradient = attrgetter("needs_gradient")
 
 
 class ShapeError(ValueError):
@@ -37,8 +45,8 @@ class GradientPort(NamedTuple):
     """An input of a field, with the linear maps that carry a tangent forward from it and a gradient back to it."""
 
     field: DifferentiableField
-    jacobian: Callable[[Array], Array]
-    jacobian_adjoint: Callable[[Array], Array]
+    jacobian: LinearMap
+    jacobian_adjoint: LinearMap
 
 
 class GradientBinding(NamedTuple):
@@ -52,6 +60,7 @@ class GradientBinding(NamedTuple):
 class _Recording(threading.local):
     enabled = True
     is_strict = False
+    loss_weight = 1.0  # What the loss being differentiated has yet to be divided by.
 
 
 recording = _Recording()
@@ -146,15 +155,40 @@ class DifferentiableField(Operators):
         Every field between this one and a consumer gets a `backward` and a `gradient_binding`. A consumer can take
         part in any number of activations, one after another; a computed field in only one.
         """
-        from distnn.autodiff.backward import activate
+        seed = as_field(init_field).forward
+        if seed.shape != self.shape:
+            raise ShapeError(f"init_field has shape {seed.shape}, but it must match the field's shape, {self.shape}.")
+        fields = _inputs_first(self, _needs_gradient)
+        sources = defaultdict(list)
+        for field in fields:
+            if field.gradient_consumer and field.inputs:
+                raise ValueError("A gradient consumer is learnable state, so it may not have inputs.")
+            if field.gradient_binding is not None and not field.gradient_consumer:
+                bound = (
+                    "been activated" if field.gradient_binding.root is self else "a part that is bound to another root"
+                )
+                raise ValueError(f"This field has {bound} already. Compute it again to differentiate it again.")
+            for name, port in field.inputs.items():
+                sources[id(port.field)].append((field, name))
 
-        activate(self, as_field(init_field).forward, invoke_callbacks)
+        gradients = list(_gradients(fields, seed.astype(self.forward.dtype)))
+        for field, gradient in gradients:
+            field.backward = gradient
+            role = "leaf" if field.gradient_consumer else "sender"
+            field.gradient_binding = GradientBinding(self, role, tuple(sources[id(field)]))  # type: ignore[arg-type]
+        if invoke_callbacks:
+            for field, gradient in gradients:
+                field.backward_callback(gradient)
 
     def total_derivative(self) -> Array:
         """Differentiate forward: how this field changes as every element of every consumer rises at unit rate."""
-        from distnn.autodiff.backward import total_derivative
-
-        return total_derivative(self)
+        for field in _inputs_first(self, lambda field: field.needs_gradient and field._total_derivative is None):
+            tangent = np.full(field.shape, field.gradient_consumer, field.forward.dtype)
+            for port in field.inputs.values():
+                if port.field.needs_gradient and port.field._total_derivative is not None:
+                    tangent += port.jacobian(port.field._total_derivative)
+            field._total_derivative = tangent
+        return self._total_derivative if self.needs_gradient else np.zeros_like(self.forward)  # type: ignore[return-value]
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if recording.is_strict and recording.enabled and self.needs_gradient:
@@ -252,5 +286,80 @@ def parameter(array: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
     return Parameter(np.asarray(array, dtype))
 
 
-def as_field(value: ArrayLike | DifferentiableField) -> DifferentiableField:
+Operand: TypeAlias = DifferentiableField | ArrayLike
+
+
+def as_field(value: Operand) -> DifferentiableField:
     return value if isinstance(value, DifferentiableField) else constant(value)
+
+
+def optional_field(value: Operand | None) -> DifferentiableField | None:
+    return None if value is None else as_field(value)
+
+
+def symmetric_field(y: Array, x: Operand, jacobian: LinearMap) -> DifferentiableField:
+    """Returns the result `y` of an op on `x` whose Jacobian is its own adjoint, as an element-wise op's is."""
+    return DifferentiableField(y, input=GradientPort(as_field(x), jacobian, jacobian))
+
+
+def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter], weight: float = 1.0) -> list[bool]:
+    """Overwrite each parameter's `grad` with the gradient of the scalar `total`, and say which ones it depends on.
+
+    This is a training step's backward pass: it binds nothing, and frees each field as it leaves it. `total` is a sum
+    of losses, and `weight` the sum of their weights.
+    """
+    recording.loss_weight = weight
+    for parameter in parameters:
+        parameter._overwrite = parameter._buffer_is_free = True
+    try:
+        for field, _ in _gradients(_inputs_first(total, _needs_gradient), np.array(1, total.forward.dtype)):
+            field.inputs = {}
+        return [not parameter._overwrite for parameter in parameters]
+    finally:
+        recording.loss_weight = 1.0
+        for parameter in parameters:
+            if parameter._overwrite:
+                parameter.zero_grad()
+                parameter._overwrite = parameter._buffer_is_free = False
+
+
+def consumers(root: DifferentiableField) -> list[DifferentiableField]:
+    """The learnable fields that `root` was computed from."""
+    return [field for field in _inputs_first(root, _needs_gradient) if field.gradient_consumer]
+
+
+def _inputs_first(
+    root: DifferentiableField, wanted: Callable[[DifferentiableField], bool]
+) -> list[DifferentiableField]:
+    """The wanted fields behind `root`, each after its inputs. Not recursive, as graphs can be deep."""
+    ordered, seen, stack = [], set(), [(root, False)] if wanted(root) else []
+    while stack:
+        field, inputs_are_done = stack.pop()
+        if inputs_are_done:
+            ordered.append(field)
+        elif id(field) not in seen:
+            seen.add(id(field))
+            stack.append((field, True))
+            for port in field.inputs.values():
+                if wanted(port.field):
+                    stack.append((port.field, False))
+    return ordered
+
+
+def _gradients(fields: list[DifferentiableField], seed: Array) -> Iterator[tuple[DifferentiableField, Array]]:
+    """Empty `fields` from the root down, yielding each with its complete gradient once it has passed that on."""
+    pending = {id(field): seed for field in fields[-1:]}
+    while fields:
+        field = fields.pop()
+        gradient = pending.pop(id(field))
+        _pass_on(field, gradient, pending)
+        if field.gradient_consumer:
+            field.receive(gradient)
+        yield field, gradient
+
+
+def _pass_on(field: DifferentiableField, gradient: Array, pending: dict[int, Array]) -> None:
+    for source, _, adjoint in field.inputs.values():
+        if source.needs_gradient:
+            share, earlier = adjoint(gradient), pending.get(id(source))
+            pending[id(source)] = share if earlier is None else source.add_gradients(earlier, share)

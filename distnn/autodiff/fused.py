@@ -1,18 +1,21 @@
-"""The result of an op that finds all its inputs' gradients in one pass, and may end in a ReLU."""
+"""Forward mode for a fused op, from the same function written in simpler ops.
+
+The result of an op that finds all its inputs' gradients in one pass, and may end in a ReLU.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from distnn.autodiff.field import DifferentiableField, GradientPort, recording
+from distnn.autodiff.field import DifferentiableField, GradientPort, LinearMap, parameter, recording
 from distnn.kernels.memory import Array
 
 
 def fused_field(
     y: Array,
     inputs: Mapping[str, DifferentiableField | None],
-    jacobians: Sequence[Callable[[Array], Array]],
+    jacobians: Sequence[LinearMap],
     adjoints: Callable[[Array], Sequence[Array | None]],
     relu: bool,
 ) -> DifferentiableField:
@@ -38,3 +41,20 @@ def fused_field(
         if field is not None:
             ports[name] = GradientPort(field, partial(jacobian, position), partial(adjoint, position))
     return DifferentiableField(y, **ports)
+
+
+def jacobians_of(
+    composed: Callable[..., DifferentiableField], inputs: Mapping[str, DifferentiableField | None]
+) -> list[LinearMap]:
+    """The Jacobian by each input, for `fused_field`. `composed` takes the inputs in order, and runs only on demand."""
+
+    def jacobian(position: int, tangent: Array) -> Array:
+        before, recording.enabled = recording.enabled, True
+        try:
+            fields = [None if field is None else field.detach() for field in inputs.values()]
+            fields[position] = parameter(0.0) * tangent + fields[position]
+            return composed(*fields).total_derivative()
+        finally:
+            recording.enabled = before
+
+    return [partial(jacobian, position) for position in range(len(inputs))]

@@ -5,31 +5,20 @@ from typing import Any
 
 import numpy as np
 
-import distnn.autodiff
-from distnn.autodiff.tracing import traced
+# The ops by name. They are written in terms of fields, so the package fills this table once it has imported them.
+OPS: dict[str, Callable[..., Any]] = {}
 
 
 def _op(name: str) -> Callable[..., Any]:
-    # Looked up when called, as the ops are defined in terms of fields.
-    return lambda field, *args, **options: getattr(distnn.autodiff, name)(field, *args, **options)
+    return lambda field, *args, **options: OPS[name](field, *args, **options)
 
 
 def _reflected(name: str) -> Callable[..., Any]:
-    return lambda field, left: getattr(distnn.autodiff, name)(left, field)
+    return lambda field, left: OPS[name](left, field)
 
 
 def _test(function: np.ufunc) -> Callable[..., Any]:
-    return lambda field, *others: logical(function, field, *others)
-
-
-@traced
-def logical(function: np.ufunc, *operands: Any) -> Any:
-    # Booleans have no derivative, so the result is a constant.
-    return distnn.autodiff.constant(function(*map(_plain, operands)))
-
-
-def _plain(value: Any) -> Any:
-    return value.forward if isinstance(value, distnn.autodiff.DifferentiableField) else value
+    return lambda field, *others: OPS["logical"](function, field, *others)
 
 
 def _holds_numbers(value: object) -> bool:

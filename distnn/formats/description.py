@@ -21,13 +21,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from distnn import autodiff, data, models  # noqa: F401 (a file may name any stock class)
-from distnn.autodiff.embedding import SparseParameter
 from distnn.autodiff.field import DifferentiableField, Parameter
+from distnn.autodiff.ops.indexing import SparseParameter
 from distnn.kernels.memory import Scratch, arranged
 from distnn.nn import functional
 from distnn.nn.flat import weight_order
+from distnn.nn.layers.spatial import Regularizer
 from distnn.nn.module import Module
-from distnn.nn.regularizers import Regularizer
 from distnn.pytorch.module import TorchModule
 
 STOCK_TRANSFORMS = {

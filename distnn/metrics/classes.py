@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from distnn.arguments import check_choice
 from distnn.kernels.memory import Array
 from distnn.metrics.metric import Metric
-from distnn.nn.class_losses import are_probabilities, check_classes, class_labels
+from distnn.nn.loss import are_probabilities, check_classes, class_labels
 
 
 class ClassMetric(Metric):
@@ -74,8 +75,7 @@ class F1(ClassMetric):
 
     def __init__(self, average: str | None = None, *, ignore_index: int = -100, name: str | None = None) -> None:
         super().__init__(ignore_index=ignore_index, name=name)
-        if average not in (None, "macro", "micro", "weighted"):
-            raise ValueError(f"F1's average must be 'macro', 'micro', 'weighted' or None, but got {average!r}.")
+        check_choice("F1's average", average, "macro", "micro", "weighted", None)
         self.average = average
 
     def summarize(self, output: Array, labels: Array, weights: Array) -> Any:

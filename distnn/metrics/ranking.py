@@ -6,7 +6,7 @@ import numpy as np
 
 from distnn.kernels.memory import Array
 from distnn.metrics.metric import Metric
-from distnn.nn.class_losses import check_classes
+from distnn.nn.loss import check_classes
 
 
 class _TopOfList(Metric):

@@ -8,7 +8,7 @@ import numpy as np
 
 from distnn.kernels.memory import Array
 from distnn.metrics.metric import Metric
-from distnn.nn.value_losses import check_alike
+from distnn.nn.loss import check_alike
 
 
 class _ValueMetric(Metric):

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 
 from distnn import nn
 from distnn.autodiff.field import DifferentiableField, GradientPort
-from distnn.autodiff.pooling import avg_pool2d, global_avg_pool
+from distnn.autodiff.ops.pooling import avg_pool2d, global_avg_pool
 from distnn.autodiff.tracing import traced
 from distnn.kernels.layout import CHANNELS_LAST, zero_padded
 from distnn.kernels.memory import Array
 from distnn.nn.fusion import convolve_and_normalize
 from distnn.nn.random import generator
-
-Field = DifferentiableField
 
 
 class PaddedShortcut(nn.Module):
@@ -23,18 +21,20 @@ class PaddedShortcut(nn.Module):
         self.margin = (out_channels - in_channels) // 2
         self.stride = stride
 
-    def forward(self, x: Field) -> Field:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         return pad_channels(avg_pool2d(x, 1, self.stride), self.margin)
 
 
 @traced
-def pad_channels(x: Field, margin: int) -> Field:
+def pad_channels(x: DifferentiableField, margin: int) -> DifferentiableField:
     count, channels, *size = x.shape
 
     def pad(values: Array) -> Array:
         return zero_padded(values, (count, channels + 2 * margin, *size), CHANNELS_LAST, (0, margin))
 
-    return Field(pad(x.forward), input=GradientPort(x, pad, lambda gradient: gradient[:, margin : margin + channels]))
+    return DifferentiableField(
+        pad(x.forward), input=GradientPort(x, pad, lambda gradient: gradient[:, margin : margin + channels])
+    )
 
 
 class BasicBlock(nn.Module):
@@ -46,7 +46,7 @@ class BasicBlock(nn.Module):
         self.conv2, self.bn2 = _normalized(width, width, 3)
         self.downsample = downsample
 
-    def forward(self, x: Field) -> Field:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         y = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
         shortcut = x if self.downsample is None else self.downsample(x)
         return convolve_and_normalize(self.conv2, self.bn2, y, shortcut, relu=True)
@@ -62,7 +62,7 @@ class Bottleneck(nn.Module):
         self.conv3, self.bn3 = _normalized(width, width * self.expansion, 1)
         self.downsample = downsample
 
-    def forward(self, x: Field) -> Field:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         y = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
         y = convolve_and_normalize(self.conv2, self.bn2, y, relu=True)
         shortcut = x if self.downsample is None else self.downsample(x)
@@ -94,7 +94,7 @@ class ResNet(nn.Module):
             setattr(self, f"layer{stage + 1}", blocks)
         self.fc = nn.Linear(channels, num_classes)
 
-    def forward(self, x: Field) -> Field:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         x = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
         if self.maxpool is not None:
             x = self.maxpool(x)

@@ -1,27 +1,40 @@
 """Layers and losses, under PyTorch's names."""
 
 from distnn.nn import functional
-from distnn.nn.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
-from distnn.nn.adaptive import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d
-from distnn.nn.attention import MultiheadAttention
-from distnn.nn.batch_norm import BatchNorm1d, BatchNorm2d
-from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
-from distnn.nn.constant import Constant
 from distnn.nn.containers import ModuleList, Sequential
-from distnn.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
-from distnn.nn.dropout import Dropout, Dropout2d
-from distnn.nn.embedding import Embedding, EmbeddingBag
-from distnn.nn.linear import Linear
-from distnn.nn.loss import Loss
+from distnn.nn.layers.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
+from distnn.nn.layers.attention import MultiheadAttention
+from distnn.nn.layers.basic import Constant, Flatten, Identity, Unflatten
+from distnn.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from distnn.nn.layers.dropout import Dropout, Dropout2d
+from distnn.nn.layers.embedding import Embedding, EmbeddingBag
+from distnn.nn.layers.linear import Linear
+from distnn.nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from distnn.nn.layers.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+)
+from distnn.nn.layers.recurrent import GRU, LSTM
+from distnn.nn.layers.spatial import Regularizer, SpatialConvolution, SpatialShareConvolution, share_convolution
+from distnn.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from distnn.nn.loss import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    Loss,
+    MSELoss,
+    NLLLoss,
+    PoissonNLLLoss,
+)
 from distnn.nn.module import Module
-from distnn.nn.normalization import GroupNorm, LayerNorm
-from distnn.nn.pooling import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
-from distnn.nn.recurrent import GRU, LSTM
-from distnn.nn.regularizers import Regularizer
-from distnn.nn.shaping import Flatten, Identity, Unflatten
-from distnn.nn.spatial import SpatialConvolution, SpatialShareConvolution, share_convolution
-from distnn.nn.transformer import TransformerEncoder, TransformerEncoderLayer
-from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
 
 __all__ = [
     "ELU",

@@ -14,7 +14,7 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField
 from distnn.kernels.memory import Array, arranged, axis_order, empty
-from distnn.nn.constant import Constant
+from distnn.nn.layers.basic import Constant
 from distnn.nn.module import Module
 
 M = TypeVar("M", bound=Module)

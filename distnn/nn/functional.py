@@ -2,20 +2,34 @@
 
 from numpy.typing import ArrayLike
 
-from distnn.autodiff.activations import elu, gelu, leaky_relu, log_softmax, sigmoid, silu, softmax, softplus, tanh
-from distnn.autodiff.adaptive import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d
-from distnn.autodiff.arithmetic import Operand
-from distnn.autodiff.batch_norm import batch_norm
-from distnn.autodiff.convolution import conv1d, conv2d, conv_transpose2d
-from distnn.autodiff.dense import linear, relu
-from distnn.autodiff.embedding import embedding
-from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.normalization import group_norm, layer_norm
-from distnn.autodiff.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from distnn.nn.attention import scaled_dot_product_attention
-from distnn.nn.class_losses import CrossEntropyLoss, NLLLoss
-from distnn.nn.dropout import dropout, dropout2d
-from distnn.nn.value_losses import BCEWithLogitsLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, PoissonNLLLoss
+from distnn.autodiff.field import DifferentiableField, Operand
+from distnn.autodiff.ops.activations import elu, gelu, leaky_relu, log_softmax, sigmoid, silu, softmax, softplus, tanh
+from distnn.autodiff.ops.convolution import conv1d, conv2d, conv_transpose2d
+from distnn.autodiff.ops.dense import linear, relu
+from distnn.autodiff.ops.indexing import embedding
+from distnn.autodiff.ops.normalization import batch_norm, group_norm, layer_norm
+from distnn.autodiff.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from distnn.nn.layers.attention import scaled_dot_product_attention
+from distnn.nn.layers.dropout import dropout, dropout2d
+from distnn.nn.loss import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    PoissonNLLLoss,
+)
 
 __all__ = [
     "adaptive_avg_pool1d",

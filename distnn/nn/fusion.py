@@ -7,12 +7,12 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, constant, recording
 from distnn.kernels.memory import empty_like
-from distnn.nn.activations import ReLU
-from distnn.nn.batch_norm import BatchNorm, BatchNorm2d
-from distnn.nn.convolution import Conv1d, Conv2d
-from distnn.nn.linear import Linear
+from distnn.nn.layers.activations import ReLU
+from distnn.nn.layers.convolution import Conv1d, Conv2d
+from distnn.nn.layers.linear import Linear
+from distnn.nn.layers.normalization import BatchNorm, BatchNorm2d
+from distnn.nn.layers.pooling import MaxPool2d
 from distnn.nn.module import Module
-from distnn.nn.pooling import MaxPool2d
 
 # Known by their `forward`, so that a subclass which overrides it is left alone.
 _TAKE_RELU = (Linear.forward, Conv1d.forward, Conv2d.forward, BatchNorm.forward, MaxPool2d.forward)

@@ -1,4 +1,7 @@
-"""The base of every layer and network."""
+"""Copies named arrays into a model's own, all or nothing.
+
+The base of every layer and network.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distnn.autodiff.dense import SparseField
 from distnn.autodiff.field import Parameter, ShapeError, as_field, constant
+from distnn.autodiff.ops.dense import SparseField
 from distnn.kernels.memory import Array
 from distnn.kernels.sparse import SparseRows
 from distnn.nn.predicting import Transform, predict
-from distnn.nn.state import copy_state
 
 M = TypeVar("M", bound="Module")
 
@@ -114,7 +116,7 @@ class Module:
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike]) -> None:
         """Copy `arrays` in. If any name or shape is off, the error lists them all and nothing has changed."""
-        copy_state(arrays, dict(self._state()))
+        _copy_state(arrays, dict(self._state()))
 
     def train(self: M, mode: bool = True) -> M:
         self.training = mode
@@ -227,3 +229,27 @@ def _first_of_each(named: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _copy_state(source: Mapping[str, ArrayLike], target: Mapping[str, Array]) -> None:
+    # PyTorch's batch norm also counts its batches, for a cumulative average that ours does not offer.
+    given = {
+        name: np.asarray(array)
+        for name, array in source.items()
+        if name in target or not name.endswith("num_batches_tracked")
+    }
+    faults = {
+        "missing": [name for name in target if name not in given],
+        "surplus": [name for name in given if name not in target],
+        "misshapen": [
+            f"{name} is {array.shape} but the model's is {target[name].shape}"
+            for name, array in given.items()
+            if name in target and array.shape != target[name].shape
+        ],
+        "not numbers": [name for name, array in given.items() if array.dtype.kind not in "fiub"],
+    }
+    if any(faults.values()):
+        listed = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in faults.items() if names)
+        raise ValueError(f"These arrays do not fit the model, so none was loaded:{listed}")
+    for name, array in given.items():
+        target[name][...] = array

@@ -7,9 +7,8 @@ from typing import ClassVar
 
 from distnn.arguments import check_range
 from distnn.kernels import update as rules
-from distnn.optim.optimizer import Optimizer
+from distnn.optim.optimizer import Optimizer, Span
 from distnn.optim.schedules import Schedule
-from distnn.optim.updater import Span
 
 
 def _check_not_negative(optimizer: Optimizer, *names: str) -> None:

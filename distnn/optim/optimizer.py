@@ -1,14 +1,28 @@
-"""The contract of an optimizer: hyperparameters, and a rule for one span of the flat parameters."""
+"""An optimizer at work on one flat buffer: its state, clipping, and the step.
+
+The contract of an optimizer: hyperparameters, and a rule for one span of the flat parameters.
+"""
+
+from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import accumulate, groupby
+from numbers import Real
 from typing import Any, ClassVar
 
+import numpy as np
+
 from distnn.arguments import check_range
-from distnn.optim.schedules import Schedule
-from distnn.optim.updater import Span, Updater
+from distnn.kernels import update as rules
+from distnn.kernels.memory import Array
+from distnn.kernels.rows import Rows, put_rows, take_rows
+from distnn.optim.schedules import ReduceLROnPlateau, Schedule
+
+Buffers = tuple[Array, Array, Array, int, int]  # Weights, gradient and slots, and where to start and stop in them.
 
 
 @dataclass
@@ -74,7 +88,7 @@ class Optimizer:
             members.append(variants[patterns])
         return Updater(self.lr, members, [size for _, size in segments], clip_grad_norm, clip_grad_value, tables)
 
-    def _with(self, settings: Mapping[str, Any]) -> "Optimizer":
+    def _with(self, settings: Mapping[str, Any]) -> Optimizer:
         known = sorted(set(vars(self)) - {"groups"})
         if unknown := sorted(set(settings) - set(known)):
             raise ValueError(f"A group sets {unknown}, but {type(self).__name__}'s settings are {known}.")
@@ -82,6 +96,149 @@ class Optimizer:
         vars(variant).update(settings, groups={})
         variant.__post_init__()
         return variant
+
+
+class Span:
+    """Neighbouring parameters that take the same step. `count` numbers their updates: 1 for the first."""
+
+    __slots__ = ("_buffers", "_limit", "_scale", "count")
+
+    def __init__(self, buffers: Buffers, scale: float, limit: float, count: int) -> None:
+        self._buffers, self._scale, self._limit, self.count = buffers, scale, limit, count
+
+    def apply(self, rule: rules.Rule, *coefficients: float) -> None:
+        """Sets the weights to `rule(w, g, state, *coefficients)`.
+
+        `w` and `g` are flat arrays, `g` being the batch's mean gradient after clipping. `state` has a row for each of
+        the optimizer's slots, and the rule may assign to them.
+        """
+        store, _ = self._loops(rule)
+        store(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32))
+
+    def norm(self, rule: rules.Rule, *coefficients: float) -> float:
+        """The Euclidean norm of what the rule returns. The weights are not set."""
+        _, sum_squares = self._loops(rule)
+        return math.sqrt(sum_squares(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32)))
+
+    def _loops(self, rule: rules.Rule) -> tuple[Callable[..., None], Callable[..., float]]:
+        on_host = isinstance(self._buffers[0], np.ndarray)
+        return rules.loops(rule) if on_host else rules.reference_loops(rule)
+
+
+class Updater:
+    """Made by `Optimizer.bind`. `members` holds each parameter's optimizer, with its group's settings."""
+
+    def __init__(
+        self,
+        lr: float | Schedule,
+        members: Sequence[Optimizer],
+        sizes: Sequence[int],
+        clip_grad_norm: float | None,
+        clip_grad_value: float | None,
+        tables: int,
+    ) -> None:
+        for name, bound in (("clip_grad_norm", clip_grad_norm), ("clip_grad_value", clip_grad_value)):
+            if bound is not None and not (isinstance(bound, Real) and bound > 0):
+                raise ValueError(f"{name} must be a number above 0, or None for no clipping, but got {bound!r}.")
+        self._max_norm, self._limit = clip_grad_norm, clip_grad_value or math.inf
+        self._members, self._dense = members, len(members) - tables
+        self._offsets = [0, *accumulate(sizes)]
+        self._slot_names = max((member.slots for member in members), key=len, default=())
+        self._slots = np.zeros((len(self._slot_names), self._offsets[-1]), np.float32)
+        self._counts = np.zeros(len(members), np.int64)
+        self._lengths = self._offsets[-1], self._offsets[self._dense], len(members), tables
+        self._rates = [lr]
+        for member in members:
+            if member.lr not in self._rates:
+                self._rates.append(member.lr)
+        self._rate_of = [self._rates.index(member.lr) for member in members]
+        self._plateaus = {
+            index: (rate, rate.initial_state())
+            for index, rate in enumerate(self._rates)
+            if isinstance(rate, ReduceLROnPlateau)
+        }
+        self._plan_key: tuple[bytes, bytes] | None = None
+        self._plan: list[tuple[int, int, int]] = []
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """All that changes during a fit, uncopied: to restore it, copy into these arrays."""
+        plateaus = {f"plateau.{index}": state for index, (_, state) in self._plateaus.items()}
+        return {"updates": self._counts, **dict(zip(self._slot_names, self._slots)), **plateaus}
+
+    def step(
+        self,
+        weights: Array,
+        gradient_sum: Array,
+        total_weight: float,
+        used: Array,
+        step: int,
+        total_steps: int,
+        steps_per_epoch: int,
+        touched: Sequence[Rows] = (),
+    ) -> float:
+        """Updates `weights` in place from `gradient_sum / total_weight`, and returns the optimizer's rate.
+
+        `step` counts from 0. Parameters that are not `used` keep their bits and their state, and so do all of them
+        when the batch has no weight. The gradients of sparse tables are in `touched`, and other rows are left alone.
+        """
+        used = np.asarray(used, bool)
+        if (len(weights), len(gradient_sum), len(used), len(touched)) != self._lengths:
+            raise ValueError(
+                f"The optimizer is bound to {self._offsets[-1]} weights in {len(self._counts)} parameters, but got "
+                f"weights {weights.shape}, gradients {gradient_sum.shape} and flags {used.shape}."
+            )
+        rates = [lr(step, total_steps, steps_per_epoch) if isinstance(lr, Schedule) else lr for lr in self._rates]
+        for index, (_, state) in self._plateaus.items():
+            rates[index] *= float(state[0])
+        if total_weight == 0:
+            return rates[0]
+        self._counts += used
+        work = [((weights, gradient_sum, self._slots, start, stop), first) for start, stop, first in self._runs(used)]
+        tables = [(index, rows) for index, rows in enumerate(touched, self._dense) if used[index]]
+        packed = [(self._pack(weights, index, rows), index) for index, rows in tables]
+        scale = 1 / total_weight
+        if self._max_norm is not None:
+            spans = (Span(buffers, scale, math.inf, 0) for buffers, _ in work + packed)
+            norm = math.sqrt(math.fsum(span.norm(rules.gradient) ** 2 for span in spans))
+            scale *= min(1.0, self._max_norm / (norm + 1e-6))
+        for buffers, first in work + packed:
+            span = Span(buffers, scale, self._limit, self._counts.item(first))
+            self._members[first].update(span, rates[self._rate_of[first]])
+        for (index, rows), ((own_weights, _, own_slots, _, _), _) in zip(tables, packed):
+            put_rows(weights[None], self._offsets[index], rows.ids, rows.values.shape[1], own_weights[None])
+            put_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], own_slots)
+        return rates[0]
+
+    def download(self, weights: Array) -> None:
+        """Brings `weights` and `state` up to date, for an updater that steps copies of them on a device."""
+
+    def end_epoch(self, record: Mapping[str, Any]) -> None:
+        for schedule, state in self._plateaus.values():
+            schedule.observe(record, state)
+
+    def _pack(self, weights: Array, index: int, rows: Rows) -> Buffers:
+        """A table's touched rows side by side, where any rule can step them as one parameter."""
+        packed = np.empty((1 + len(self._slots), rows.values.size), np.float32)
+        take_rows(weights[None], self._offsets[index], rows.ids, rows.values.shape[1], packed[:1])
+        take_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], packed[1:])
+        return packed[0], rows.values.ravel(), packed[1:], 0, rows.values.size
+
+    def _runs(self, used: Array) -> list[tuple[int, int, int]]:
+        """(start, stop, first parameter) for each run of used dense parameters that can step as one."""
+        key = used.tobytes(), (self._counts[1:] == self._counts[:-1]).tobytes()
+        if key != self._plan_key:
+            self._plan_key, self._plan = key, []
+            alike = [
+                (bool(used[i]), id(member), self._counts.item(i), i if member.per_parameter else None)
+                for i, member in enumerate(self._members[: self._dense])
+            ]
+            for _, run in groupby(range(len(alike)), alike.__getitem__):
+                indices = list(run)
+                first, stop = indices[0], self._offsets[indices[-1] + 1]
+                if used[first]:
+                    self._plan.append((self._offsets[first], stop, first))
+        return self._plan
 
 
 def _matches(name: str, pattern: str) -> bool:

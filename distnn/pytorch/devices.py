@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from distnn.kernels.memory import Array
-from distnn.optim.updater import Updater
+from distnn.optim.optimizer import Updater
 from distnn.pytorch.fields import TorchParameter
 
 _TORCH_NAMES = {"absolute": "abs"}

@@ -7,8 +7,7 @@ from typing import Any
 from distnn.data.batch import Transform
 from distnn.metrics import Metric
 from distnn.nn.loss import Loss
-from distnn.optim.optimizer import Optimizer
-from distnn.optim.updater import Updater
+from distnn.optim.optimizer import Optimizer, Updater
 from distnn.train.replica import Blueprint
 from distnn.train.state import Position
 

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distnn.autodiff.backward import consumers
-from distnn.autodiff.field import DifferentiableField, no_gradient, strict_gradients
+from distnn.autodiff.field import DifferentiableField, consumers, no_gradient, strict_gradients
 from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.batch import MiniBatch, Transform, apply_transforms
 from distnn.data.columns import Column
@@ -26,8 +25,7 @@ from distnn.data.values import LABEL_PADDING, take
 from distnn.kernels.memory import Array
 from distnn.metrics import Metric
 from distnn.metrics.classes import ClassMetric
-from distnn.nn.class_losses import are_probabilities
-from distnn.nn.loss import Loss
+from distnn.nn.loss import Loss, are_probabilities
 from distnn.nn.module import Module, changed_in_forward
 from distnn.nn.random import drawing_from
 from distnn.pytorch.module import REENTRANT_FIX, TorchModule

@@ -19,9 +19,8 @@ from typing import Any, Protocol
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from distnn.autodiff.backward import write_gradients
-from distnn.autodiff.embedding import SparseParameter
-from distnn.autodiff.field import no_gradient
+from distnn.autodiff.field import no_gradient, write_gradients
+from distnn.autodiff.ops.indexing import SparseParameter
 from distnn.data.batch import MiniBatch
 from distnn.data.shards import Shard
 from distnn.kernels.memory import Array, Pool
@@ -36,9 +35,9 @@ from distnn.nn.flat import (
     put_weight_bias,
     split_flat,
 )
+from distnn.nn.layers.spatial import share_convolution
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
-from distnn.nn.spatial import share_convolution
 from distnn.pytorch.module import TorchModule
 
 

@@ -18,7 +18,7 @@ from tests.autodiff.finite_differences import check_derivatives
 
 def find_ops():
     """The public functions that return a field, exported or not."""
-    names = (f"distnn.autodiff.{module.name}" for module in pkgutil.iter_modules(autodiff.__path__))
+    names = (module.name for module in pkgutil.walk_packages(autodiff.__path__, "distnn.autodiff."))
     return {
         name: function
         for module in [*map(importlib.import_module, names), functional]
@@ -33,6 +33,8 @@ PARTS_OF_OPS = {
     "pointwise",
     "affine_field",
     "fused_field",
+    "symmetric_field",
+    "logical",  # It has no derivative.
     "through_axis",
     "sum_by_bag",
     "with_axis",

@@ -10,7 +10,7 @@ import torch
 import distnn
 from benchmarks.torch_models import TORCH_MODELS
 from distnn import Trainer, data, models, nn, optim
-from distnn.autodiff import backward
+from distnn.autodiff import field
 from distnn.interop import TorchModule, load_weights
 from tests.data.images.files import encode
 from tests.test_examples import SAMPLE, accuracy, submit
@@ -157,8 +157,8 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
 
 
 def test_a_frozen_backbone_costs_no_backward_pass(monkeypatch):
-    visited, pass_on = [], backward._pass_on
-    monkeypatch.setattr(backward, "_pass_on", lambda field, *rest: (visited.append(field.shape), pass_on(field, *rest)))
+    visited, pass_on = [], field._pass_on
+    monkeypatch.setattr(field, "_pass_on", lambda node, *rest: (visited.append(node.shape), pass_on(node, *rest)))
     model = models.resnet18(num_classes=3).freeze()
     model.fc.unfreeze()
     before, rows = bits(model), (np.random.default_rng(0).random((4, 3, 32, 32), np.float32), np.arange(4) % 3)

@@ -6,7 +6,7 @@ import torch
 
 from distnn import nn, optim
 from distnn.autodiff import ShapeError, parameter
-from distnn.autodiff.backward import write_gradients
+from distnn.autodiff.field import write_gradients
 from distnn.formats.model_file import load, save
 from distnn.kernels.memory import Pool
 from distnn.nn.flat import compact, init_grad_weight_bias, split_flat

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distnn import autodiff, manual_seed, models, nn
-from distnn.autodiff.backward import write_gradients
+from distnn.autodiff.field import write_gradients
 from distnn.kernels.sparse import SparseRows
 
 

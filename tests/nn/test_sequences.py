@@ -7,8 +7,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from distnn import autodiff, nn
 from distnn.autodiff import ShapeError, constant, parameter
-from distnn.autodiff.attention import attention_weights, weighted_values
-from distnn.autodiff.recurrent import GATES, STATES, recurrent
+from distnn.autodiff.ops.attention import attention_weights, weighted_values
+from distnn.autodiff.ops.recurrent import GATES, STATES, recurrent
 from distnn.nn import functional as F
 from distnn.nn.random import drawing_from
 from tests.autodiff.finite_differences import check_derivatives

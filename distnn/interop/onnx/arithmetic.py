@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distnn.autodiff.reductions import axes_of
+from distnn.autodiff.ops.reductions import axes_of
 from distnn.interop.onnx.dynamic_shapes import Size
 from distnn.interop.onnx.graph import TRANSLATIONS, Graph, fixed, translates
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distnn.autodiff import adaptive, pooling
-from distnn.autodiff.sliding import sizes, window_of
+from distnn.autodiff.ops import pooling
+from distnn.autodiff.ops.sliding import sizes, window_of
 from distnn.interop.onnx.graph import Graph, fixed, translates
 from distnn.interop.onnx.trace import Refusal
 from distnn.kernels.window import Window
@@ -141,7 +141,7 @@ def _adaptive_pool(graph: Graph, kind: str, x: Any, output_size: Any) -> str:
             y = graph.reduce(kind, y, [axis])
         elif count != size:
             fixed(size)
-            members = adaptive.window_members(size, count)
+            members = pooling.window_members(size, count)
             y = graph.node("Gather", y, graph.tensor(members, np.int64), axis=axis)
             if kind == "Mean":  # A short window repeats its last member, which must count once.
                 is_new = (np.diff(members, prepend=-1) > 0).reshape(*members.shape, *[1] * (x.ndim - 1 - axis))

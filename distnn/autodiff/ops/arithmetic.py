@@ -1,0 +1,222 @@
+"""Functions of one number, applied to every element.
+
+Ops on two operands. They broadcast as NumPy's do, and either operand may be a number or an array.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distnn.autodiff.field import (
+    DifferentiableField,
+    GradientPort,
+    LinearMap,
+    Operand,
+    ShapeError,
+    constant,
+    symmetric_field,
+)
+from distnn.autodiff.tracing import traced
+from distnn.kernels.memory import FLOAT, Array, empty_like
+
+
+@traced
+def add(left: Operand, right: Operand, /) -> DifferentiableField:
+    a, b = values_of(left, right)
+    return _combined(compute(np.add, a, b), left, _same, right, _same)
+
+
+@traced
+def subtract(left: Operand, right: Operand, /) -> DifferentiableField:
+    a, b = values_of(left, right)
+    return _combined(compute(np.subtract, a, b), left, _same, right, lambda d: np.negative(d, out=empty_like(d)))
+
+
+@traced
+def multiply(left: Operand, right: Operand, /) -> DifferentiableField:
+    a, b = values_of(left, right)
+    return _combined(compute(np.multiply, a, b), left, lambda d: times(d, b), right, lambda d: times(d, a))
+
+
+@traced
+def divide(left: Operand, right: Operand, /) -> DifferentiableField:
+    """Dividing by the number 0 is an error. Zeros in a field or an array give infinities."""
+    if isinstance(right, (int, float, np.number)) and right == 0:
+        raise ValueError("Cannot divide a field by the constant 0.")
+    a, b = values_of(left, right, floats=True)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        y = compute(np.divide, a, b)
+    return _combined(y, left, lambda d: compute(np.divide, d, b), right, lambda d: times(d, -y / b))
+
+
+@traced
+def where(condition: Operand, left: Operand, right: Operand, /) -> DifferentiableField:
+    """`left` where `condition` holds, and `right` elsewhere."""
+    mask, (a, b) = np.asarray(condition), values_of(left, right)
+    _broadcast_shape(mask, a, b)
+    return _combined(np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d))
+
+
+@traced
+def matmul(left: Operand, right: Operand, /) -> DifferentiableField:
+    """The matrix product, `@`. Axes before the last two broadcast, and a vector counts as a row or a column."""
+    a, b = values_of(left, right)
+    try:
+        y = np.asarray(a @ b)
+    except ValueError:
+        raise ShapeError(f"Cannot multiply matrices of shapes {a.shape} and {b.shape}.") from None
+    rows, columns = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    product_shape = (*np.broadcast_shapes(rows.shape[:-2], columns.shape[:-2]), rows.shape[-2], columns.shape[-1])
+
+    def left_adjoint(g: Array) -> Array:
+        return _sum_to(g.reshape(product_shape) @ columns.swapaxes(-1, -2), rows.shape).reshape(a.shape)
+
+    def right_adjoint(g: Array) -> Array:
+        if b.ndim == 2 and b.size:  # one product over all rows, rather than one per matrix and then their sum
+            return rows.reshape(-1, b.shape[0]).T @ g.reshape(-1, b.shape[1])
+        return _sum_to(rows.swapaxes(-1, -2) @ g.reshape(product_shape), columns.shape).reshape(b.shape)
+
+    ports = {}
+    if isinstance(left, DifferentiableField):
+        ports["left"] = GradientPort(left, lambda t: t @ b, left_adjoint)
+    if isinstance(right, DifferentiableField):
+        ports["right"] = GradientPort(right, lambda t: a @ t, right_adjoint)
+    return DifferentiableField(y, **ports)
+
+
+@traced
+def negative(x: Operand, /) -> DifferentiableField:
+    (a,) = values_of(x)
+    return pointwise(x, np.negative(a, out=empty_like(a)), lambda: -1)
+
+
+@traced
+def pow(x: Operand, /, n: float) -> DifferentiableField:
+    """`x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
+    if not isinstance(n, (int, float, np.number)):
+        raise TypeError(f"The exponent must be a number, but got a {type(n).__name__}. Write exp(n * log(x)) instead.")
+    if n == 0:
+        raise ValueError("The exponent must not be 0: the result would not depend on the field.")
+    a, exponent = floats_of(x), float(n)
+
+    def power(exponent: float) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return a**exponent
+
+    return pointwise(x, power(exponent), lambda: exponent * power(exponent - 1))
+
+
+@traced
+def exp(x: Operand, /) -> DifferentiableField:
+    a = floats_of(x)
+    y = np.exp(a, out=empty_like(a))
+    return pointwise(x, y, lambda: y)
+
+
+@traced
+def log(x: Operand, /) -> DifferentiableField:
+    a = floats_of(x)
+    return pointwise(x, np.log(a, out=empty_like(a)), lambda: 1 / a)
+
+
+@traced
+def sqrt(x: Operand, /) -> DifferentiableField:
+    a = floats_of(x)
+    y = np.sqrt(a, out=empty_like(a))
+    return pointwise(x, y, lambda: 0.5 / y)
+
+
+@traced
+def abs(x: Operand, /) -> DifferentiableField:
+    (a,) = values_of(x)
+    return pointwise(x, np.abs(a, out=empty_like(a)), lambda: np.sign(a))
+
+
+@traced
+def clamp(x: Operand, /, min: float | None = None, max: float | None = None) -> DifferentiableField:
+    """Limits `x` to [min, max]. The bounds are numbers; gradient passes where `x` was within them."""
+    if min is None and max is None:
+        raise ValueError("clamp needs a min, a max, or both.")
+    if isinstance(min, DifferentiableField) or isinstance(max, DifferentiableField):
+        raise TypeError("clamp's bounds must be numbers. For a bound that is a field, use where(x < bound, bound, x).")
+    a = values_of(x, *(bound for bound in (min, max) if bound is not None))[0]
+    y = np.clip(a, min, max, out=empty_like(a))
+    return pointwise(x, y, lambda: y == a)
+
+
+@traced
+def logical(function: np.ufunc, *operands: Any) -> DifferentiableField:
+    """Applies a comparison or a bitwise function. Its result has no derivative, so it is a constant."""
+    return constant(function(*(x.forward if isinstance(x, DifferentiableField) else x for x in operands)))
+
+
+def pointwise(x: Operand, y: Array, slope: Callable[[], Array | float]) -> DifferentiableField:
+    """The field with value `y`, each element of which depends on one of `x`. `slope` is called only if needed."""
+    return symmetric_field(np.asarray(y), x, lambda change: np.multiply(change, slope(), out=empty_like(y)))
+
+
+def floats_of(x: Operand) -> Array:
+    return values_of(x, floats=True)[0]
+
+
+def values_of(*operands: Operand, floats: bool = False) -> list[Array]:
+    """The operands as arrays. If any holds floats they all take the widest field's type: NumPy would go to float64."""
+    arrays = [x.forward if isinstance(x, DifferentiableField) else _numbers(x) for x in operands]
+    if floats or any(array.dtype.kind == "f" for array in arrays):
+        wide = any(isinstance(x, DifferentiableField) and x.forward.dtype == np.float64 for x in operands)
+        return [np.asarray(array, np.float64 if wide else FLOAT) for array in arrays]
+    return arrays
+
+
+def compute(function: np.ufunc, a: Array, b: Array) -> Array:
+    """`function(a, b)`, in recycled memory that is laid out like the operand of the result's shape."""
+    shape = a.shape if a.shape == b.shape else _broadcast_shape(a, b)
+    model = a if a.shape == shape else b
+    if model.shape == shape and a.dtype == b.dtype == FLOAT:
+        return function(a, b, out=empty_like(model))
+    return np.asarray(function(a, b))
+
+
+def times(a: Array, b: Array) -> Array:
+    return compute(np.multiply, a, b)
+
+
+def _numbers(value: Any) -> Array:
+    array = np.asarray(value)
+    return array if array.dtype.kind == "f" else constant(array).forward
+
+
+def _broadcast_shape(*arrays: Array) -> tuple[int, ...]:
+    try:
+        return np.broadcast(*arrays).shape
+    except ValueError:
+        raise ShapeError(f"Shapes {' and '.join(str(a.shape) for a in arrays)} do not broadcast together.") from None
+
+
+def _same(change: Array) -> Array:
+    return change
+
+
+def _combined(y: Array, left: Operand, by_left: LinearMap, right: Operand, by_right: LinearMap) -> DifferentiableField:
+    """The result of an element-wise op. Each map scales by a partial derivative, so it serves in both directions."""
+    if not isinstance(right, DifferentiableField):
+        ports = {"input": _port(left, by_left, y.shape)} if isinstance(left, DifferentiableField) else {}
+    elif not isinstance(left, DifferentiableField):
+        ports = {"input": _port(right, by_right, y.shape)}
+    else:
+        ports = {"left": _port(left, by_left, y.shape), "right": _port(right, by_right, y.shape)}
+    return DifferentiableField(y, **ports)
+
+
+def _port(x: DifferentiableField, scale: LinearMap, shape: tuple[int, ...]) -> GradientPort:
+    if x.shape == shape:
+        return GradientPort(x, scale, scale)
+    return GradientPort(x, lambda t: scale(np.broadcast_to(t, shape)), lambda g: _sum_to(scale(g), x.shape))
+
+
+def _sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """Undoes broadcasting."""
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != gradient.shape[axis])
+    return (gradient.sum(axes, keepdims=True) if axes else gradient).reshape(shape)

@@ -1,0 +1,132 @@
+"""Looks up rows of a table.
+
+Ops that pick elements out. One that is picked twice gets the sum of both gradients.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, Parameter, ShapeError, as_field
+from distnn.autodiff.ops.shaping import axis_of
+from distnn.autodiff.tracing import traced
+from distnn.kernels.memory import FLOAT, Array, empty_like
+from distnn.kernels.rows import Rows, add_rows
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@traced
+def index(x: Operand, /, key: Any) -> DifferentiableField:
+    """`x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of it."""
+    x = as_field(x)
+    parts = key if isinstance(key, tuple) else (key,)
+    parts = tuple(part.forward if isinstance(part, DifferentiableField) else part for part in parts)
+
+    def scatter(gradient: Array) -> Array:
+        whole = empty_like(x.forward)
+        whole.fill(0)
+        if any(isinstance(part, (np.ndarray, list, tuple, range)) for part in parts):
+            np.add.at(whole, parts, gradient)
+        else:
+            whole[parts] = gradient
+        return whole
+
+    return DifferentiableField(np.asarray(x.forward[parts]), input=GradientPort(x, lambda t: t[parts], scatter))
+
+
+@traced
+def gather(x: Operand, /, dim: int, index: Operand) -> DifferentiableField:
+    """Picks along one axis: for dim=1, `y[i, j] = x[i, index[i, j]]`."""
+    x, positions = as_field(x), np.asarray(index)
+    axis = axis_of(x.shape, dim)
+    if positions.ndim != x.ndim or any(positions.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
+        raise ShapeError(f"Indices of shape {positions.shape} do not fit an input of shape {x.shape} along dim {dim}.")
+    key: list[Array] = list(np.indices(positions.shape, sparse=True))
+    key[axis] = checked_ids(positions, x.shape[axis])
+    return x[tuple(key)]
+
+
+class SparseParameter(Parameter):
+    """A table whose gradient, in a training step, is `touched`: only the rows that were looked up."""
+
+    sparse = True
+    touched: Rows
+
+    def add_gradients(self, earlier: Any, later: Any) -> Any:
+        return _as_rows(earlier) + _as_rows(later) if self._overwrite else super().add_gradients(earlier, later)
+
+    def receive(self, gradient: Any) -> None:
+        if not self._overwrite:
+            return super().receive(gradient)
+        self.touched, self._overwrite, self._buffer_is_free = _as_rows(gradient), False, False
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        if self._overwrite:
+            self.touched = Rows.empty(0, self.shape[1])
+
+
+def _as_rows(gradient: Array | Rows) -> Rows:
+    """Any other op, such as an output layer that is tied to the table, touches all of it."""
+    return (
+        gradient if isinstance(gradient, Rows) else Rows(np.arange(len(gradient)), np.array(gradient, FLOAT, order="C"))
+    )
+
+
+@traced
+def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) -> DifferentiableField:
+    """The rows of `weight` with these ids. Row `padding_idx` is not learned."""
+    table = as_field(weight)
+    if table.ndim != 2:
+        raise ShapeError(f"An embedding table has the shape (ids, features), but got {table.shape}.")
+    padding = padding_row(padding_idx, len(table))
+    rows = checked_ids(np.asarray(ids), table.shape[0])
+
+    def jacobian(tangent: Array) -> Array:
+        return tangent[rows] if padding is None else tangent[rows] * (rows != padding)[..., None]
+
+    def adjoint(gradient: Array) -> Any:
+        found, values = rows.ravel(), np.ascontiguousarray(gradient).reshape(rows.size, table.shape[1])
+        if padding is not None:
+            found, values = found[found != padding], values[found != padding]
+        if isinstance(table, SparseParameter) and table._overwrite:
+            return Rows.summed(found, values)
+        whole = table.gradient_buffer()
+        whole = empty_like(table.forward) if whole is None else whole
+        whole.fill(0)
+        add_rows(whole, found, values)
+        return whole
+
+    return DifferentiableField(table.forward.take(rows, 0), weight=GradientPort(table, jacobian, adjoint))
+
+
+@traced
+def sum_by_bag(x: DifferentiableField, bags: Array, count: int) -> DifferentiableField:
+    """Row `b` of the result is the sum of the rows of `x` whose entry in `bags` is `b`."""
+
+    def summed(rows: Array) -> Array:
+        sums = np.zeros((count, rows.shape[1]), rows.dtype)
+        add_rows(sums, bags, np.ascontiguousarray(rows))
+        return sums
+
+    return DifferentiableField(summed(x.forward), input=GradientPort(x, summed, lambda gradient: gradient[bags]))
+
+
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    """Checks `padding_idx`, and returns it counted from the table's first row."""
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"padding_idx={padding_idx} is not a row of a table with {rows} rows.")
+    return None if padding_idx is None else padding_idx % rows
+
+
+def checked_ids(values: Array, count: int) -> Array:
+    if values.dtype.kind == "f":
+        inexact = (values != np.floor(values)) | (np.abs(values) >= _EXACT_IN_FLOAT32)
+        if inexact.any():
+            raise ValueError(f"Got the id {values[inexact][0]}, which is not exactly whole. Store ids as integers.")
+    ids = values.astype(np.int64, copy=False)
+    if ids.size and ids.view(np.uint64).max() >= count:  # Unsigned, a negative id is too large.
+        outside = values[(values < 0) | (values >= count)][0]
+        raise ValueError(f"Got the id {outside}, but there are {count} entries, so ids run from 0 to {count - 1}.")
+    return ids

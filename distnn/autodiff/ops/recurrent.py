@@ -1,0 +1,97 @@
+"""One direction of one LSTM or GRU layer, as one op."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, ShapeError, as_field, optional_field
+from distnn.autodiff.fused import fused_field, jacobians_of
+from distnn.autodiff.ops.arithmetic import values_of, where
+from distnn.autodiff.ops.dense import linear
+from distnn.autodiff.ops.shaping import stack
+from distnn.autodiff.tracing import traced
+from distnn.kernels.layout import in_order
+from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.recurrence import Recurrence
+
+GATES = {"lstm": 4, "gru": 3}
+STATES = {"lstm": 2, "gru": 1}
+
+
+@traced
+def recurrent(
+    cell: str,
+    x: Operand,
+    state: Sequence[Operand] | None,
+    weight_ih: DifferentiableField,
+    weight_hh: DifferentiableField,
+    bias_ih: DifferentiableField | None,
+    bias_hh: DifferentiableField | None,
+    lengths: Operand | None,
+    reverse: bool,
+) -> tuple[DifferentiableField, ...]:
+    """The outputs (T, N, units) for `x` (T, N, features), then each part of the final state, (N, units).
+
+    `state` is (h, c) for an "lstm" and (h,) for a "gru", and by default zeros. A row ends after its length in steps:
+    its later outputs are zeros, its state is final there, and `reverse` starts from there.
+    """
+    x, units, parts = as_field(x), weight_hh.shape[-1], STATES[cell]
+    (steps, rows, features), width = x.shape, GATES[cell] * units
+    start = as_field(np.zeros((parts, rows, units), FLOAT)) if state is None else stack(list(state))
+    inputs = {"input": x, "state": start, "weight_ih": weight_ih, "weight_hh": weight_hh}
+    inputs |= {"bias_ih": optional_field(bias_ih), "bias_hh": optional_field(bias_hh)}  # type: ignore[dict-item]
+    shapes = x.shape, (parts, rows, units), (width, features), (width, units), (width,), (width,)
+    for (name, field), shape in zip(inputs.items(), shapes):
+        if field is not None and field.shape != shape:
+            raise ShapeError(f"Expected {name} to have shape {shape}, but it has {field.shape}.")
+    ends = _checked_lengths(lengths, steps, rows)
+
+    def composed(*fields: Any) -> DifferentiableField:
+        return _unrolled(*fields, ends=ends, reverse=reverse)
+
+    values, first, *weights = values_of(x, start, weight_ih, weight_hh, floats=True)
+    if values.dtype != FLOAT or not values.size:
+        result = composed(*inputs.values())
+    else:
+        biases = np.array([np.zeros(width) if bias is None else bias.forward for bias in (bias_ih, bias_hh)], FLOAT)
+        run = Recurrence(values, first, (weights[0], weights[1]), biases, ends, reverse)
+
+        adjoints = partial(run.adjoints, wants_input=x.needs_gradient)
+        result = fused_field(run.result, inputs, jacobians_of(composed, inputs), adjoints, relu=False)
+    # The gradient is put in this order first, as NumPy is slow to transpose it into place.
+    port = GradientPort(result[:steps], lambda t: t, lambda g: in_order(g, (0, 1, 2)))
+    return DifferentiableField(port.field.forward, input=port), *(result[steps + part] for part in range(parts))
+
+
+def _checked_lengths(lengths: Operand | None, steps: int, rows: int) -> Array:
+    if lengths is None:
+        return np.full(rows, steps, np.int64)
+    values = np.asarray(lengths)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise ShapeError(f"Expected a length for each of {rows} rows, but got lengths of shape {values.shape}.")
+    if (wrong := values[(values < 0) | (values > steps) | (values != np.floor(values))]).size:
+        raise ValueError(f"Got the length {wrong[0]}, but lengths are whole numbers from 0 to the {steps} time steps.")
+    return values.astype(np.int64).ravel()
+
+
+def _unrolled(x: Any, start: Any, *weights: Any, ends: Array, reverse: bool) -> DifferentiableField:
+    """The definition, in simple ops: the outputs, then the final state."""
+    (weight_ih, weight_hh, bias_ih, bias_hh), (parts, rows, units) = weights, start.shape
+    state, outputs = [start[part] for part in range(parts)], {}
+    for time in reversed(range(len(x))) if reverse else range(len(x)):
+        given = linear(x[time], weight_ih, bias_ih).reshape(rows, len(weight_hh) // units, units)
+        mixed = linear(state[0], weight_hh, bias_hh).reshape(given.shape)
+        total = given + mixed
+        gates = total.sigmoid()
+        if parts == 2:
+            memory = gates[:, 1] * state[1] + gates[:, 0] * total[:, 2].tanh()
+            new = [gates[:, 3] * memory.tanh(), memory]
+        else:
+            candidate = (given[:, 2] + gates[:, 0] * mixed[:, 2]).tanh()
+            new = [candidate + gates[:, 1] * (state[0] - candidate)]
+        is_running = (time < ends)[:, None]
+        state = [where(is_running, after, before) for after, before in zip(new, state)]
+        outputs[time] = where(is_running, new[0], 0.0)
+    return stack([*(outputs[time] for time in range(len(x))), *state])

@@ -1,0 +1,1 @@
+"""The stock layers, one file for each family. `distnn.nn` exports them."""

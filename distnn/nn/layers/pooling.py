@@ -1,0 +1,142 @@
+"""Pooling layers that take the size of their output. A size of None keeps the input's.
+
+Pooling layers. The stride defaults to the kernel's size.
+"""
+
+from distnn.autodiff.field import DifferentiableField
+from distnn.autodiff.ops.pooling import (
+    OutputSize,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+    output_sizes,
+    pooling_window,
+)
+from distnn.autodiff.ops.sliding import Size
+from distnn.nn.module import Module
+
+
+class _Pool(Module):
+    def __init__(self, kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool) -> None:
+        super().__init__()
+        pooling_window(kernel_size, stride, padding)
+        self.kernel_size = kernel_size
+        self.stride = kernel_size if stride is None else stride
+        self.padding = padding
+        self.ceil_mode = ceil_mode
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.dilation = dilation
+
+
+class MaxPool1d(_MaxPool):
+    """The largest value in each window of (N, C, L)."""
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class MaxPool2d(_MaxPool):
+    """The largest value in each window of (N, C, H, W)."""
+
+    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
+        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu)
+
+
+class AvgPool1d(_Pool):
+    """The mean of each window of (N, C, L)."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad = count_include_pad
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return avg_pool1d(x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
+
+
+class AvgPool2d(_Pool):
+    """The mean of each window of (N, C, H, W)."""
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, ceil_mode)
+        self.count_include_pad = count_include_pad
+        self.divisor_override = divisor_override
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        counting = self.ceil_mode, self.count_include_pad, self.divisor_override
+        return avg_pool2d(x, self.kernel_size, self.stride, self.padding, *counting)
+
+
+class _AdaptivePool(Module):
+    _axes: int
+
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__()
+        self.output_size = output_sizes(output_size, self._axes)
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """Averages (N, C, L) down to (N, C, output_size)."""
+
+    _axes = 1
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return adaptive_avg_pool1d(x, self.output_size)
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """Averages (N, C, H, W) down to (N, C, *output_size). A size of 1 is global average pooling."""
+
+    _axes = 2
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return adaptive_avg_pool2d(x, self.output_size)
+
+
+class AdaptiveMaxPool1d(_AdaptivePool):
+    """Takes the maxima of (N, C, L) down to (N, C, output_size)."""
+
+    _axes = 1
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return adaptive_max_pool1d(x, self.output_size)
+
+
+class AdaptiveMaxPool2d(_AdaptivePool):
+    """Takes the maxima of (N, C, H, W) down to (N, C, *output_size)."""
+
+    _axes = 2
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return adaptive_max_pool2d(x, self.output_size)
