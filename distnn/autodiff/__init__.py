@@ -1,4 +1,7 @@
-"""Fields, and the general ops on them. The ops behind layers are in `distnn.nn.functional`."""
+"""Automatic differentiation: `DifferentiableField`, which plays the part of PyTorch's tensor, and the general ops.
+
+The ops behind layers are exported by `distnn.nn.functional`.
+"""
 
 from distnn.autodiff import operators
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, constant, no_gradient, parameter

@@ -1,14 +1,14 @@
-"""Walks a computation's graph: in reverse for gradients, and forward for the total derivative.
+"""Defines the nodes of a computation graph, which are called fields, and differentiates through them.
 
-The node of a computation: a value, and ports that say how it changes with its inputs.
-
-An op computes its value at once and returns a field with one port per input:
+A field plays the part of PyTorch's tensor. An op computes its value at once, and returns a field with one port for each
+input. A port says how to carry a tangent forward (the Jacobian) and a gradient back (its adjoint):
 
     def exp(x):
         y = np.exp(x.forward)
         return DifferentiableField(y, input=GradientPort(x, lambda tangent: tangent * y, lambda gradient: gradient * y))
 
-Values, tangents and gradients are shared between nodes, so an op never writes to one that it was given.
+A learnable field, such as a parameter, is called a gradient consumer. Values, tangents and gradients are shared between
+fields, so an op never writes to one that it was given.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _needs_gradient = attrgetter("needs_gradient")
 
 
 class ShapeError(ValueError):
-    """An op or layer was given a shape that it cannot take. The modules around it add where that happened."""
+    """Raised when an op or layer cannot take a shape. The enclosing modules add the layer's name to the message."""
 
     layer: object = None
     place = ""
@@ -50,7 +50,7 @@ class GradientPort(NamedTuple):
 
 
 class GradientBinding(NamedTuple):
-    """A field's part in an activation: `sources` are the (field, port name) pairs that sent it gradient."""
+    """Records a field's part in `activate_sgd`. `sources` are the (field, port name) pairs that sent it gradient."""
 
     root: DifferentiableField
     role: Literal["leaf", "sender"]
@@ -68,7 +68,7 @@ recording = _Recording()
 
 @contextmanager
 def no_gradient() -> Iterator[None]:
-    """Fields made on this thread in the block keep no inputs, so each value is freed as soon as it has been used."""
+    """Stops recording the graph on this thread, like `torch.no_grad`, so each value is freed after its last use."""
     before, recording.enabled = recording.enabled, False
     try:
         yield
@@ -78,7 +78,7 @@ def no_gradient() -> Iterator[None]:
 
 @contextmanager
 def strict_gradients() -> Iterator[None]:
-    """In the block, handing NumPy a field that needs a gradient is an error, as that would cut its gradient off."""
+    """Makes it an error to pass NumPy a field that needs a gradient, which would silently cut the gradient off."""
     before, recording.is_strict = recording.is_strict, True
     try:
         yield
@@ -87,7 +87,7 @@ def strict_gradients() -> Iterator[None]:
 
 
 class DifferentiableField(Operators):
-    """A value in a computation. `forward` has the logical shape (NCHW for images), and any order in memory."""
+    """A value in a computation graph. `forward` holds it, in the logical shape (NCHW) and any memory order."""
 
     gradient_consumer = False
     backward: Array | None = None
@@ -128,32 +128,32 @@ class DifferentiableField(Operators):
         return self.forward.item()
 
     def detach(self) -> DifferentiableField:
-        """The same value as a constant: no gradient flows back through it."""
+        """Returns the same value as a constant, through which no gradient flows back."""
         return DifferentiableField(self.forward)
 
     def clear(self) -> None:
-        """Let go of the value. Its memory is not touched, as others may share it."""
+        """Drops the reference to the value. The memory is not touched, as other fields may share it."""
         self.forward = np.empty(0, self.forward.dtype)
 
     def gradient_buffer(self) -> Array | None:
-        """Memory that an adjoint may write this field's gradient to and return, which saves a copy."""
+        """Returns memory into which an op may write this field's gradient, which saves a copy, or None."""
         return None
 
     def add_gradients(self, earlier: Array, later: Array) -> Array:
-        """What a field that was used twice gets."""
+        """Adds up two gradients of this field, which was used more than once."""
         return np.add(earlier, later, out=empty_like(later))
 
     def receive(self, gradient: Array) -> None:
-        """Take a consumer's complete gradient."""
+        """Takes the complete gradient of this field, if it is learnable."""
 
     def backward_callback(self, gradient: Array) -> None:
-        """Called once per activation, when every gradient is known. Attach an update rule here."""
+        """Is called once per `activate_sgd`, when all gradients are known. Override it to apply an update rule."""
 
     def activate_sgd(self, init_field: ArrayLike | DifferentiableField = 1.0, invoke_callbacks: bool = True) -> None:
-        """Differentiate in reverse from this field, whose own gradient is `init_field`.
+        """Runs the backward pass from this field, whose own gradient is `init_field`.
 
-        Every field between this one and a consumer gets a `backward` and a `gradient_binding`. A consumer can take
-        part in any number of activations, one after another; a computed field in only one.
+        Every field between this one and a learnable one gets a `backward` and a `gradient_binding`. A learnable field
+        can take part in any number of backward passes, one after another, but a computed field in only one.
         """
         seed = as_field(init_field).forward
         if seed.shape != self.shape:
@@ -181,7 +181,7 @@ class DifferentiableField(Operators):
                 field.backward_callback(gradient)
 
     def total_derivative(self) -> Array:
-        """Differentiate forward: how this field changes as every element of every consumer rises at unit rate."""
+        """Returns, by forward mode, the derivative of this field as all learnable values rise at a rate of 1."""
         for field in _inputs_first(self, lambda field: field.needs_gradient and field._total_derivative is None):
             tangent = np.full(field.shape, field.gradient_consumer, field.forward.dtype)
             for port in field.inputs.values():
@@ -209,11 +209,11 @@ class DifferentiableField(Operators):
 
 
 class Parameter(DifferentiableField):
-    """Learnable state. `grad` adds up the gradients of all activations until `zero_grad`."""
+    """A learnable field. `grad` adds up the gradients of all backward passes until `zero_grad` is called."""
 
     gradient_consumer = True
     sparse = False
-    order: tuple[int, ...] | None = None  # Of its axes in memory, where that is not our kernels' own.
+    order: tuple[int, ...] | None = None  # The memory order of its axes, if that differs from `weight_order`.
     grad: Array | None = None
     # A training step overwrites `grad` rather than zeroing it and adding; see `write_gradients`.
     _overwrite = False
@@ -225,7 +225,7 @@ class Parameter(DifferentiableField):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Outlives `clear`, so that a skeleton knows what weights it takes."""
+        """The shape, which is kept after `clear`, so that a model without weights knows which ones fit it."""
         return self._shape
 
     @property
@@ -274,7 +274,7 @@ class Parameter(DifferentiableField):
 
 
 def constant(array: ArrayLike, dtype: DTypeLike | None = None) -> DifferentiableField:
-    """A leaf that takes no gradient. Floats become float32 unless `dtype` is given; integers and booleans stay."""
+    """Returns a field without a gradient. Floats become float32 unless `dtype` is given, and other types stay."""
     value = np.asarray(array, dtype)
     if value.dtype.kind not in "fiub":
         raise TypeError(f"A field holds numbers, not values of type {value.dtype}.")
@@ -282,7 +282,7 @@ def constant(array: ArrayLike, dtype: DTypeLike | None = None) -> Differentiable
 
 
 def parameter(array: ArrayLike, dtype: DTypeLike = np.float32) -> Parameter:
-    """A learnable leaf. An array that already has `dtype` is adopted, not copied."""
+    """Returns a learnable field. An array that already has `dtype` is used as it is, without a copy."""
     return Parameter(np.asarray(array, dtype))
 
 
@@ -303,10 +303,10 @@ def symmetric_field(y: Array, x: Operand, jacobian: LinearMap) -> Differentiable
 
 
 def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter], weight: float = 1.0) -> list[bool]:
-    """Overwrite each parameter's `grad` with the gradient of the scalar `total`, and say which ones it depends on.
+    """Overwrites each parameter's `grad` with the gradient of the scalar `total`, and returns which were used.
 
-    This is a training step's backward pass: it binds nothing, and frees each field as it leaves it. `total` is a sum
-    of losses, and `weight` the sum of their weights.
+    This is a training step's backward pass. Unlike `activate_sgd`, it frees each field as soon as it has passed it.
+    `total` is a sum of losses, and `weight` is the sum of their weights.
     """
     recording.loss_weight = weight
     for parameter in parameters:
@@ -324,14 +324,14 @@ def write_gradients(total: DifferentiableField, parameters: Sequence[Parameter],
 
 
 def consumers(root: DifferentiableField) -> list[DifferentiableField]:
-    """The learnable fields that `root` was computed from."""
+    """Returns the learnable fields that `root` was computed from."""
     return [field for field in _inputs_first(root, _needs_gradient) if field.gradient_consumer]
 
 
 def _inputs_first(
     root: DifferentiableField, wanted: Callable[[DifferentiableField], bool]
 ) -> list[DifferentiableField]:
-    """The wanted fields behind `root`, each after its inputs. Not recursive, as graphs can be deep."""
+    """Sorts the wanted fields behind `root` topologically. It does not recurse, because graphs can be deep."""
     ordered, seen, stack = [], set(), [(root, False)] if wanted(root) else []
     while stack:
         field, inputs_are_done = stack.pop()
@@ -347,7 +347,7 @@ def _inputs_first(
 
 
 def _gradients(fields: list[DifferentiableField], seed: Array) -> Iterator[tuple[DifferentiableField, Array]]:
-    """Empty `fields` from the root down, yielding each with its complete gradient once it has passed that on."""
+    """Pops `fields` from the root down, and yields each with its gradient after passing that to its inputs."""
     pending = {id(field): seed for field in fields[-1:]}
     while fields:
         field = fields.pop()

@@ -1,7 +1,4 @@
-"""Forward mode for a fused op, from the same function written in simpler ops.
-
-The result of an op that finds all its inputs' gradients in one pass, and may end in a ReLU.
-"""
+"""Builds the result of a fused op, which computes the gradients of all its inputs in one pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -19,9 +16,10 @@ def fused_field(
     adjoints: Callable[[Array], Sequence[Array | None]],
     relu: bool,
 ) -> DifferentiableField:
-    """`jacobians` stop before the ReLU, and need only broadcast to `y`. `adjoints` start after it.
+    """Returns a field with the value `y`, and a port for each of `inputs` that is not None.
 
-    Both follow the order of `inputs`. An input that is None gets no port.
+    `jacobians` and the results of `adjoints` are in the order of `inputs`. If the op ends in a `relu`, `jacobians`
+    leave it out and `adjoints` include it. The results of `jacobians` need only broadcast to `y`.
     """
     if not recording.enabled:
         return DifferentiableField(y)
@@ -46,7 +44,7 @@ def fused_field(
 def jacobians_of(
     composed: Callable[..., DifferentiableField], inputs: Mapping[str, DifferentiableField | None]
 ) -> list[LinearMap]:
-    """The Jacobian by each input, for `fused_field`. `composed` takes the inputs in order, and runs only on demand."""
+    """Derives a fused op's Jacobians from `composed`, the same function in simpler ops, which runs only on demand."""
 
     def jacobian(position: int, tangent: Array) -> Array:
         before, recording.enabled = recording.enabled, True

@@ -1,4 +1,4 @@
-"""A field's operators and methods, each a spelling of an op in `distnn.autodiff`."""
+"""Gives fields their operators and methods, such as `x + y` and `x.sum()`. Each one calls an op of `autodiff.ops`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda field, left: OPS[name](left, field)
 
 
-def _test(function: np.ufunc) -> Callable[..., Any]:
+def _logical(function: np.ufunc) -> Callable[..., Any]:
     return lambda field, *others: OPS["logical"](function, field, *others)
 
 
@@ -49,9 +49,14 @@ class Operators:
     squeeze, unsqueeze = _op("squeeze"), _op("unsqueeze")
     unflatten, gather = _op("unflatten"), _op("gather")
 
-    __lt__, __le__, __gt__, __ge__ = _test(np.less), _test(np.less_equal), _test(np.greater), _test(np.greater_equal)
-    __and__, __or__, __invert__ = _test(np.bitwise_and), _test(np.bitwise_or), _test(np.invert)
-    eq, ne = _test(np.equal), _test(np.not_equal)
+    __lt__, __le__, __gt__, __ge__ = (
+        _logical(np.less),
+        _logical(np.less_equal),
+        _logical(np.greater),
+        _logical(np.greater_equal),
+    )
+    __and__, __or__, __invert__ = _logical(np.bitwise_and), _logical(np.bitwise_or), _logical(np.invert)
+    eq, ne = _logical(np.equal), _logical(np.not_equal)
 
     def __eq__(self, other: object) -> Any:
         return self.eq(other) if _holds_numbers(other) else NotImplemented

@@ -18,9 +18,9 @@ _tracing = _Tracing()
 
 
 def traced(op: Op) -> Op:
-    """Marks an op that reads its inputs' values. One that only calls other ops needs no mark.
+    """Marks an op that reads its inputs' values, so that exporters see it. One that only calls ops needs no mark.
 
-    Its result must follow from its arguments alone. An exporter knows it by name, and does not see the ops it calls.
+    Its result must depend only on its arguments. An exporter knows it by name, and does not see the ops that it calls.
     """
 
     @functools.wraps(op)
@@ -36,7 +36,7 @@ def traced(op: Op) -> Op:
 
 @contextmanager
 def tracing(tracer: Tracer | None) -> Iterator[None]:
-    """On this thread in the block, a call of a marked op becomes `tracer(op, args, options)`."""
+    """Turns each call of a marked op on this thread into `tracer(op, args, options)`."""
     before, _tracing.tracer = _tracing.tracer, tracer
     try:
         yield

@@ -1,4 +1,4 @@
-"""Measures of a model over all rows, each equal to scikit-learn's however the rows are split."""
+"""Metrics over all rows of a data set. Each equals scikit-learn's, however the rows are split into batches."""
 
 import copy
 import re
@@ -27,7 +27,7 @@ _BY_NAME = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1, MA
 
 
 def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss: object = None) -> list[Metric]:
-    """Metrics from names or objects. Those with the default `ignore_index` skip the labels that `loss` ignores."""
+    """Makes metrics from names or objects. Those with the default `ignore_index` take that of `loss`."""
     given = [metrics] if isinstance(metrics, (str, Metric)) else metrics or []
     resolved = [metric if isinstance(metric, Metric) else _named(metric) for metric in given]
     for place, metric in enumerate(resolved):

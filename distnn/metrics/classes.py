@@ -13,15 +13,15 @@ from distnn.nn.loss import are_probabilities, check_classes, class_labels
 
 
 class ClassMetric(Metric):
-    """Reads (N, classes, ...) as scores of the classes, and one number per label as the score of class 1."""
+    """The base of metrics for classes. An output has a score for each class on axis 1, or only that of class 1."""
 
-    _takes_logits = True  # Otherwise probabilities, or for several classes their logs. A fit finds out which.
+    _takes_logits = True  # A fit sets it to False if outputs are probabilities, or for several classes their logs.
 
     def __init__(self, *, ignore_index: int = -100, name: str | None = None) -> None:
         self.name, self.ignore_index = name or self.name, ignore_index
 
     def _rows(self, output: Array, labels: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Scores (M, classes), labels (M,) and weights (M,), for the labels that are not ignored."""
+        """Returns scores (M, classes), labels (M,) and weights (M,), for the labels that are not ignored."""
         if output.ndim == 1 or output.shape[1] == 1:
             if (others := labels[~np.isin(labels, (0, 1, self.ignore_index))]).size:
                 raise ValueError(
@@ -101,10 +101,11 @@ class F1(ClassMetric):
         return float(np.average(scores, weights=actual if self.average == "weighted" else mentions > 0))
 
 
-class _RankingMetric(ClassMetric):
-    """Exact, so its partial keeps every row: the row's width, then each row's weight, label and scores.
+class _CurveMetric(ClassMetric):
+    """The base of areas under a curve. They are exact, so a partial result keeps every row.
 
-    With more than two classes it is the mean over those present, each against the rest, by its probability.
+    It holds the width of a row, and then each row's weight, label and scores. With more than two classes, the value is
+    the mean over the classes present, each ranked against the rest by its probability.
     """
 
     def summarize(self, output: Array, labels: Array, weights: Array) -> Any:
@@ -127,14 +128,14 @@ class _RankingMetric(ClassMetric):
             return math.nan
         weights, labels, *scores = partial[1:].reshape(-1, int(partial[0])).T
         by_class = {1: scores[0]} if len(scores) == 1 else {c: scores[c] for c in np.unique(labels).astype(int)}
-        with np.errstate(invalid="ignore"):  # with one class only, the value is NaN
+        with np.errstate(invalid="ignore"):  # With one class only, the value is NaN.
             return float(np.mean([self._area(*_curve(s, labels == c, weights)) for c, s in by_class.items()]))
 
     def _area(self, positives: Array, negatives: Array) -> float:
         raise NotImplementedError
 
 
-class AUC(_RankingMetric):
+class AUC(_CurveMetric):
     """The area under the ROC curve."""
 
     name = "auc"
@@ -144,7 +145,7 @@ class AUC(_RankingMetric):
         return (negatives * above).sum() / (positives.sum() * negatives.sum())
 
 
-class AveragePrecision(_RankingMetric):
+class AveragePrecision(_CurveMetric):
     """The mean, over positive rows, of the precision when the threshold is their score."""
 
     name = "average_precision"
@@ -155,6 +156,6 @@ class AveragePrecision(_RankingMetric):
 
 
 def _curve(scores: Array, is_positive: Array, weights: Array) -> tuple[Array, Array]:
-    """The weight of positive and of negative rows at each distinct score, from the highest down."""
+    """Returns the weight of the positive and of the negative rows at each distinct score, from the highest down."""
     ranks = np.unique(-scores, return_inverse=True)[1]
     return np.bincount(ranks, weights * is_positive), np.bincount(ranks, weights * ~is_positive)

@@ -1,4 +1,4 @@
-"""A metric turns a batch into a partial (one flat float64 array), merges partials, and reads a value from one."""
+"""Defines `Metric`. Each batch gives a partial result, a flat float64 array, and merged partials give the value."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from distnn.kernels.memory import Array
 
 
 class Metric:
-    """Subclass it, set `name`, and write `summarize` and `value`. Write `combine` too unless partials just add up."""
+    """The base of metrics. Set `name`, and write `summarize` and `value`, and `combine` unless partials add up."""
 
     name: str
 
     def observe(self, output: Any, labels: Any, weights: Array | None = None) -> Array:
-        """The partial for one batch. Of several outputs or labels, the first is measured."""
+        """Returns the partial result for one batch. Of several outputs or labels, only the first is measured."""
         output, labels = _first(output), _first(labels)
         if len(output) == 0:
             return np.empty(0)
@@ -23,19 +23,19 @@ class Metric:
         return np.asarray(self.summarize(output, labels, per_row), np.float64).ravel()
 
     def merge(self, *partials: Array) -> Array:
-        """The partial for all their rows. An empty one stands for no rows."""
+        """Returns the partial result for the rows of all `partials`. An empty one stands for no rows."""
         filled = [partial for partial in partials if len(partial)]
         return self.combine(filled) if filled else np.empty(0)
 
     def summarize(self, output: Array, labels: Array, weights: Array) -> Any:
-        """The numbers that describe a batch of at least one row. `weights` has one for each row."""
+        """Returns the numbers that describe a batch of at least one row. `weights` has one for each row."""
         raise NotImplementedError(f"{type(self).__name__} must define summarize(output, labels, weights).")
 
     def combine(self, partials: Sequence[Array]) -> Array:
         return np.sum(partials, axis=0)
 
     def value(self, partial: Array) -> float:
-        """By default the partial is (sum, weight), and this their ratio."""
+        """Returns the metric's value. By default the partial result is (sum, weight), and this is their ratio."""
         return float(partial[0] / partial[1]) if len(partial) and partial[1] else math.nan
 
     def __repr__(self) -> str:

@@ -9,8 +9,8 @@ from distnn.metrics.metric import Metric
 from distnn.nn.loss import check_classes
 
 
-class _TopOfList(Metric):
-    """Reads (N, C) as scores. A label is the right candidate's position, or each candidate's relevance."""
+class _RankingMetric(Metric):
+    """The base of metrics for (N, C) scores. A label is the right candidate's position, or each one's relevance."""
 
     def __init__(self, k: int = 10, *, name: str | None = None) -> None:
         if k < 1:
@@ -37,7 +37,7 @@ class _TopOfList(Metric):
         raise NotImplementedError
 
 
-class HitRatio(_TopOfList):
+class HitRatio(_RankingMetric):
     """The share of rows with a relevant candidate among the top `k`. A tie counts against it."""
 
     name = "hit_ratio"
@@ -48,8 +48,8 @@ class HitRatio(_TopOfList):
         return relevant.any(1) & (((scores >= best) & ~relevant).sum(1) < self.k)
 
 
-class NDCG(_TopOfList):
-    """The top `k`'s relevances, each over log2(1 + rank), as a share of the best order's. Ties share their ranks."""
+class NDCG(_RankingMetric):
+    """The normalised discounted cumulative gain of the top `k` candidates. Ties share their ranks."""
 
     name = "ndcg"
 

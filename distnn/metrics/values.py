@@ -12,7 +12,7 @@ from distnn.nn.loss import check_alike
 
 
 class _ValueMetric(Metric):
-    """Compares numbers. With several per row it is the mean of each column's value."""
+    """The base of metrics that compare numbers. With several per row, the value is the mean over the columns."""
 
     def __init__(self, *, name: str | None = None) -> None:
         self.name = name or self.name
@@ -63,11 +63,11 @@ class R2(_ValueMetric):
 
 
 def _pooled(weights: Array, means: Array, spreads: Array | float, errors: Array) -> Array:
-    """Each column's weight, mean, squared deviations and squared errors, from those of the groups along axis 0.
+    """Pools the weights, means, squared deviations and squared errors of the groups along axis 0, for each column.
 
     Deviations are taken from the mean: sums of squares would cancel for labels that lie far from zero.
     """
     weight = np.broadcast_to(weights, means.shape).sum(0)
-    origin = means[weights[:, 0].argmax()]  # so that constant labels have a spread of exactly 0
+    origin = means[weights[:, 0].argmax()]  # This gives constant labels a spread of exactly 0.
     mean = origin + (weights * (means - origin)).sum(0) / np.where(weight > 0, weight, 1)
     return np.stack([weight, mean, (spreads + weights * (means - mean) ** 2).sum(0), errors.sum(0)])

@@ -1,4 +1,4 @@
-"""Networks over ids, with sparse tables: a step costs the same however many users and items there are."""
+"""Recommender networks. Their embeddings are sparse, so a step's cost does not grow with the users and items."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -12,7 +12,7 @@ _T = TypeVar("_T", nn.Embedding, nn.EmbeddingBag)
 _INITIAL_SCALE = 0.01  # A row that is seldom seen should add next to nothing.
 
 
-def _small(table: _T) -> _T:
+def _scaled_down(table: _T) -> _T:
     table.weight.forward *= _INITIAL_SCALE
     return table
 
@@ -21,9 +21,9 @@ class NCF(nn.Module):
     def __init__(self, num_users: int, num_items: int, embedding_dim: int, hidden_layers: Sequence[int]) -> None:
         super().__init__()
         self.embedding_dim = embedding_dim
-        # Half of a row is for the product and half for the tower, so that an id is looked up once.
-        self.users = _small(nn.Embedding(num_users, 2 * embedding_dim, sparse=True))
-        self.items = _small(nn.Embedding(num_items, 2 * embedding_dim, sparse=True))
+        # Half of a row is for the factorisation and half for the MLP, so that an id is looked up once.
+        self.users = _scaled_down(nn.Embedding(num_users, 2 * embedding_dim, sparse=True))
+        self.items = _scaled_down(nn.Embedding(num_items, 2 * embedding_dim, sparse=True))
         sizes = [2 * embedding_dim, *hidden_layers]
         self.tower = nn.Sequential(*mlp(sizes), nn.ReLU()) if hidden_layers else nn.Identity()
         self.output = nn.Linear(embedding_dim + sizes[-1], 1)
@@ -44,8 +44,10 @@ class WideAndDeep(nn.Module):
         self, wide_size: int, category_sizes: Sequence[int], num_numbers: int, width: int, layers: Sequence[int]
     ) -> None:
         super().__init__()
-        self.wide = _small(nn.EmbeddingBag(wide_size, layers[-1], mode="sum", sparse=True))
-        self.categories = nn.ModuleList([_small(nn.Embedding(size, width, sparse=True)) for size in category_sizes])
+        self.wide = _scaled_down(nn.EmbeddingBag(wide_size, layers[-1], mode="sum", sparse=True))
+        self.categories = nn.ModuleList(
+            [_scaled_down(nn.Embedding(size, width, sparse=True)) for size in category_sizes]
+        )
         self.deep = mlp([len(category_sizes) * width + num_numbers, *layers])
 
     def forward(
@@ -63,7 +65,7 @@ def _columns(field: DifferentiableField) -> DifferentiableField:
 
 
 def ncf(num_users: int, num_items: int, embedding_dim: int = 32, hidden_layers: Sequence[int] = (64, 32, 16)) -> NCF:
-    """Neural collaborative filtering (He et al., 2017): the product of two vectors beside an MLP over two others.
+    """Returns neural collaborative filtering (He et al., 2017), which joins matrix factorisation and an MLP.
 
     It takes users (N,) and items, (N,) or C candidates a row, and gives logits (N, 1) or (N, C).
     """
@@ -78,7 +80,7 @@ def wide_and_deep(
     hidden_layers: Sequence[int] = (128, 64),
     num_classes: int = 2,
 ) -> WideAndDeep:
-    """A linear model that memorises, added to an MLP that generalises (Cheng et al., 2016).
+    """Returns the sum of a linear model over ids and an MLP over embeddings and numbers (Cheng et al., 2016).
 
     It takes (N, W) ids below `wide_size`, such as hashed crosses of columns; an id for each of `category_sizes`; and,
     if there are any, (N, num_numbers) numbers.

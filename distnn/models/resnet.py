@@ -14,7 +14,7 @@ from distnn.nn.random import generator
 
 
 class PaddedShortcut(nn.Module):
-    """The paper's option A: every `stride`-th pixel, with zero channels added on both sides."""
+    """The paper's shortcut A, which takes every `stride`-th pixel and adds channels of zeros on both sides."""
 
     def __init__(self, in_channels: int, out_channels: int, stride: int) -> None:
         super().__init__()
@@ -42,8 +42,8 @@ class BasicBlock(nn.Module):
 
     def __init__(self, in_channels: int, width: int, stride: int, downsample: nn.Module | None) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _normalized(in_channels, width, 3, stride)
-        self.conv2, self.bn2 = _normalized(width, width, 3)
+        self.conv1, self.bn1 = _conv_and_norm(in_channels, width, 3, stride)
+        self.conv2, self.bn2 = _conv_and_norm(width, width, 3)
         self.downsample = downsample
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
@@ -57,9 +57,9 @@ class Bottleneck(nn.Module):
 
     def __init__(self, in_channels: int, width: int, stride: int, downsample: nn.Module | None) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _normalized(in_channels, width, 1)
-        self.conv2, self.bn2 = _normalized(width, width, 3, stride)
-        self.conv3, self.bn3 = _normalized(width, width * self.expansion, 1)
+        self.conv1, self.bn1 = _conv_and_norm(in_channels, width, 1)
+        self.conv2, self.bn2 = _conv_and_norm(width, width, 3, stride)
+        self.conv3, self.bn3 = _conv_and_norm(width, width * self.expansion, 1)
         self.downsample = downsample
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
@@ -104,10 +104,10 @@ class ResNet(nn.Module):
 
 
 def cifar_resnet(depth: int = 20, num_classes: int = 10) -> ResNet:
-    """The paper's network for (N, 3, 32, 32). `depth` is 6n + 2."""
+    """Returns the paper's network for CIFAR images, (N, 3, 32, 32). `depth` is 6n + 2."""
     if depth < 8 or depth % 6 != 2:
         raise ValueError(f"depth must be 6n + 2, such as 20, 32, 44 or 56, not {depth}.")
-    return ResNet((*_normalized(3, 16, 3), None), BasicBlock, [depth // 6] * 3, PaddedShortcut, num_classes)
+    return ResNet((*_conv_and_norm(3, 16, 3), None), BasicBlock, [depth // 6] * 3, PaddedShortcut, num_classes)
 
 
 def resnet18(num_classes: int = 1000) -> ResNet:
@@ -120,9 +120,9 @@ def resnet50(num_classes: int = 1000) -> ResNet:
 
 def _for_imagenet(block: type[BasicBlock | Bottleneck], depths: Sequence[int], num_classes: int) -> ResNet:
     def projection(in_channels: int, out_channels: int, stride: int) -> nn.Module:
-        return nn.Sequential(*_normalized(in_channels, out_channels, 1, stride))
+        return nn.Sequential(*_conv_and_norm(in_channels, out_channels, 1, stride))
 
-    model = ResNet((*_normalized(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)), block, depths, projection, num_classes)
+    model = ResNet((*_conv_and_norm(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)), block, depths, projection, num_classes)
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):  # He's initialisation by fan-out, as in torchvision.
             deviation = math.sqrt(2 / (layer.out_channels * math.prod(layer.kernel_size)))
@@ -130,5 +130,5 @@ def _for_imagenet(block: type[BasicBlock | Bottleneck], depths: Sequence[int], n
     return model
 
 
-def _normalized(inputs: int, outputs: int, kernel_size: int, stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
+def _conv_and_norm(inputs: int, outputs: int, kernel_size: int, stride: int = 1) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
     return nn.Conv2d(inputs, outputs, kernel_size, stride, kernel_size // 2, bias=False), nn.BatchNorm2d(outputs)

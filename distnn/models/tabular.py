@@ -10,13 +10,14 @@ from distnn.autodiff import DifferentiableField
 
 _EMBEDDING_SIZE = 8
 _LARGE_EMBEDDING_SIZE, _MANY_IDS = 32, 1000
-_MAX_DENSE_WEIGHTS = 2**21  # In one layer. Every step sends and updates them all.
+_MAX_DENSE_WEIGHTS = 2**21  # A limit for each layer, as every step sends and updates all dense weights.
 
 
 class Ramps(nn.Module):
-    """Piecewise-linear encoding (Gorishniy et al., 2022): position p becomes `clamp(p - j, 0, 1)` for each ramp j.
+    """Encodes numbers piecewise-linearly (Gorishniy et al., 2022): p becomes `clamp(p - j, 0, 1)` for each ramp j.
 
-    The input starts with one position for each of `means`, which centre the ramps. Its other numbers pass through.
+    The input starts with one such position p for each of `means`, which centre the ramps. Its other numbers pass
+    through.
     """
 
     def __init__(self, means: Sequence[np.ndarray]) -> None:
@@ -32,10 +33,10 @@ class Ramps(nn.Module):
 
 
 class TabularNetwork(nn.Module):
-    """Dense layers over ramps of the numbers, embeddings of the ids, and a projection of each wide vector.
+    """Applies dense layers to encoded numbers, embeddings of the ids, and a projection of each wide vector.
 
-    `forward` takes those of the numbers, the ids and the wide vectors that the table has. Embeddings start at zero, so
-    an id that training never saw adds nothing.
+    `forward` takes the numbers, the ids and the wide vectors, leaving out what the table lacks. Embeddings start at
+    zero, so an id that training never saw adds nothing.
     """
 
     def __init__(

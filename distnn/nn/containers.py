@@ -11,7 +11,7 @@ C = TypeVar("C", bound="_Container")
 
 
 class _Container(Module):
-    """Its layers are attributes, named by position unless they came with names."""
+    """A module that holds its layers as attributes, which are named by position unless they came with names."""
 
     def __init__(self, layers: Iterable[Module] = ()) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class Sequential(_Container):
 
     @property
     def predict_transform(self) -> Sequence[Transform]:
-        """The first layer holds it, so that a slice such as an autoencoder's encoder has it too."""
+        """The first layer's transform. Keeping it there lets a slice, such as an encoder, have it too."""
         return self[0].predict_transform if len(self) else ()
 
     @predict_transform.setter
@@ -71,7 +71,7 @@ class Sequential(_Container):
 
 
 class ModuleList(_Container):
-    """A list of layers for a `forward` to use as it likes."""
+    """Holds a list of layers, for the `forward` of the enclosing module to use."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__(modules or ())

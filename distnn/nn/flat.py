@@ -1,6 +1,7 @@
-"""Lets a model travel as a weightless skeleton and one flat array, which the replicas in a process share.
+"""Moves weights in and out of a model, so that it can be broadcast without them, beside one flat array.
 
-A list of arrays is *compact* when they are views that tile one flat buffer. Each may have its own axis order there.
+A model without weights is called a skeleton. Arrays are called compact if they are views that cover one flat buffer
+without gaps. Each may have its own axis order there.
 """
 
 import copy
@@ -21,12 +22,12 @@ M = TypeVar("M", bound=Module)
 
 
 def weight_order(ndim: int) -> tuple[int, ...]:
-    """How a weight lies in memory: a convolution's as (kernel..., in, out), which its kernels read without a copy."""
+    """Returns a weight's memory order. A convolution's is (kernel..., in, out), which its kernels read in place."""
     return (*range(2, ndim), 1, 0) if ndim > 2 else tuple(range(ndim))
 
 
 def split_flat(flat: Array, model: Module) -> list[Array]:
-    """Views of `flat`, one for each of the model's parameters. The model may be a skeleton."""
+    """Returns one view of `flat` for each of the model's parameters. The model may be a skeleton."""
     parameters = model.parameters()
     offsets = list(accumulate((math.prod(parameter.shape) for parameter in parameters), initial=0))
     if flat.shape != (offsets[-1],):
@@ -38,7 +39,7 @@ def split_flat(flat: Array, model: Module) -> list[Array]:
 
 
 def compact(model: Module) -> Array:
-    """Move the model's weights into one new flat buffer, and return it."""
+    """Moves the model's weights into one new flat buffer, and returns the buffer."""
     parameters = model.parameters()
     flat = empty((sum(math.prod(parameter.shape) for parameter in parameters),))
     views = split_flat(flat, model)
@@ -49,24 +50,21 @@ def compact(model: Module) -> Array:
 
 
 def get_and_clear_weight_bias(model: Module) -> list[Array]:
-    """Take the weights out of the model, in order and uncopied. Its gradients are dropped."""
+    """Takes the weights out of the model, in order and without a copy. Its gradients are dropped."""
     weights = [parameter.forward for parameter in model.parameters()]
     release_weight_bias(model)
     return weights
 
 
 def put_weight_bias(weights: Sequence[Array], model: Module) -> None:
-    """Bind the model's parameters to `weights`, uncopied: a write shows in every model that was given them."""
+    """Makes `weights` the model's parameters without a copy, so a write shows in every model that shares them."""
     _check_fit(weights, model)
     for parameter, weight in zip(model.parameters(), weights):
         parameter.forward = weight
 
 
 def init_grad_weight_bias(weights: Sequence[Array], model: Module) -> Array:
-    """Give the model a zeroed flat gradient of its own, laid out as `weights` are, and return it.
-
-    Sparse tables have no part in it.
-    """
+    """Gives the model its own zeroed flat gradient, laid out like `weights` without sparse tables, and returns it."""
     _check_fit(weights, model)
     weights = [weight for weight, parameter in zip(weights, model.parameters()) if not parameter.sparse]
     flat = empty((sum(weight.size for weight in weights),))
@@ -77,7 +75,7 @@ def init_grad_weight_bias(weights: Sequence[Array], model: Module) -> Array:
 
 
 def clone_parameters(params: Sequence[Array] | None) -> list[Array] | None:
-    """Copy the arrays. Compact ones come back compact, at the same offsets of one new buffer."""
+    """Copies the arrays. Compact ones come back compact, at the same offsets of one new buffer."""
     if params is None:
         return None
     if _compact_offsets(params) is None:
@@ -89,14 +87,14 @@ def clone_parameters(params: Sequence[Array] | None) -> list[Array] | None:
 
 
 def clear_tensor(tensors: Iterable[DifferentiableField | None]) -> None:
-    """Empty each of these fields, and no other that shares its memory."""
+    """Empties each of these fields. Other fields that share their memory keep their values."""
     for tensor in tensors:
         if tensor is not None:
             tensor.clear()
 
 
 def release_weight_bias(model: Module) -> None:
-    """Detach the model from its weights and gradients, which are left as they are for others that share them."""
+    """Detaches the model from its weights and gradients, which stay intact for other models that share them."""
     clear_tensor(model.parameters())
 
 
@@ -104,27 +102,27 @@ clear_weight_bias = release_weight_bias
 
 
 def make_meta_model(model: M) -> M:
-    """A copy of the model without weights or gradients. The original is unchanged."""
+    """Returns a skeleton: a copy of the model without weights or gradients. The original is unchanged."""
     meta = copy_structure(model)
     release_weight_bias(meta)
     return meta
 
 
 def copy_structure(model: M) -> M:
-    """A copy that shares the model's weights, gradients and transforms."""
+    """Returns a copy that shares the model's weights, gradients and transforms."""
     shared: list[object] = [array for parameter in model.parameters() for array in (parameter.forward, parameter.grad)]
     shared += [module.predict_transform for module in model.modules()]
     return copy.deepcopy(model, {id(each): each for each in shared})
 
 
 def make_up_model(meta: M, weights: Sequence[Array]) -> M:
-    """Make a skeleton ready for scoring: bound to `weights`, in evaluation mode, with no gradients."""
+    """Readies a skeleton for prediction, by giving it `weights` and switching it to evaluation mode."""
     put_weight_bias(weights, meta)
     return meta.eval()
 
 
 def get_and_clear_consts(model: Module) -> dict[str, Array]:
-    """Take the values out of the model's `Constant` layers, uncopied, by name."""
+    """Takes the values out of the model's `Constant` layers without a copy, and returns them by name."""
     layers = _constants(model)
     consts = {name: layer.value for name, layer in layers.items()}
     for layer in layers.values():
@@ -133,7 +131,7 @@ def get_and_clear_consts(model: Module) -> dict[str, Array]:
 
 
 def put_consts(model: Module, consts: Mapping[str, Array]) -> None:
-    """Bind the model's `Constant` layers to `consts`, uncopied. Surplus names are ignored."""
+    """Gives the model's `Constant` layers the values in `consts`, without a copy. Other names are ignored."""
     layers = _constants(model)
     if missing := [name for name in layers if name not in consts]:
         raise ValueError(f"No value was given for the constant layers {missing}.")
@@ -166,7 +164,7 @@ def _views_like(arrays: Sequence[Array], flat: Array) -> list[Array]:
 
 
 def _compact_offsets(arrays: Sequence[Array]) -> list[int] | None:
-    """Where each array starts in the stretch of memory that they tile, or None if they tile none."""
+    """Returns each array's offset in the buffer that they cover, or None if they are not compact."""
     if not arrays or any(array.base is None or array.base is not arrays[0].base for array in arrays):
         return None
     first = min(array.ctypes.data for array in arrays)

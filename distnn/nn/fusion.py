@@ -1,4 +1,4 @@
-"""Runs neighbouring layers as one op, which spares passes over memory."""
+"""Runs neighbouring layers as one fused op, which saves passes over memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,12 +14,12 @@ from distnn.nn.layers.normalization import BatchNorm, BatchNorm2d
 from distnn.nn.layers.pooling import MaxPool2d
 from distnn.nn.module import Module
 
-# Known by their `forward`, so that a subclass which overrides it is left alone.
+# Layers are recognised by their `forward`, so that a subclass which overrides it is not fused.
 _TAKE_RELU = (Linear.forward, Conv1d.forward, Conv2d.forward, BatchNorm.forward, MaxPool2d.forward)
 
 
 def run_in_turn(layers: Sequence[Module], x: Any) -> Any:
-    """Feed each layer the output of the one before."""
+    """Feeds each layer the output of the one before, and fuses the layers that can be fused."""
     layers, kinds, index = list(layers), [getattr(type(layer), "forward", None) for layer in layers] + [None], 0
     for i in range(len(layers)):
         # They commute, and pooling first leaves the ReLU a fraction of the values.
@@ -40,7 +40,7 @@ def run_in_turn(layers: Sequence[Module], x: Any) -> Any:
 def convolve_and_normalize(
     conv: Any, norm: Any, x: DifferentiableField, residual: DifferentiableField | None = None, relu: bool = False
 ) -> DifferentiableField:
-    """relu(norm(conv(x)) + residual), for any two layers. Scoring folds batch norm into the convolution's weights."""
+    """Returns `relu(norm(conv(x)) + residual)` for any two layers. Inference folds batch norm into the weights."""
     if type(norm).forward is not BatchNorm.forward:
         y = norm(conv(x)) if residual is None else norm(conv(x)) + residual
         return ReLU()(y) if relu else y
@@ -53,6 +53,6 @@ def convolve_and_normalize(
 
 
 def _can_fold(conv: Any, norm: Any, x: DifferentiableField) -> bool:
-    """False for mismatched shapes too, which leaves their errors to the layers."""
+    """Returns whether batch norm can be folded. It cannot for mismatched shapes, so that the layers report them."""
     is_pair = type(conv).forward is Conv2d.forward and isinstance(norm, BatchNorm2d) and norm.uses_running_statistics
     return is_pair and len(x.shape) == 4 and (x.shape[1], conv.out_channels) == (conv.in_channels, norm.num_features)

@@ -1,8 +1,7 @@
-"""Losses that compare each element of the output with one element of the labels. The formulas are PyTorch's.
+"""Defines `Loss`, and the stock losses, which have PyTorch's formulas.
 
-Losses for an output of shape (N, classes, ...) and 0-based class labels of shape (N, ...).
-
-The contract of a loss: a sum and a weight, so that a batch can be split among replicas and divided once.
+In a fit, a loss gives a sum and a weight instead of a mean. A batch can then be split unevenly among replicas, and be
+divided once by its whole weight.
 """
 
 import math
@@ -26,7 +25,7 @@ _UNWEIGHTED = np.empty(0, FLOAT)
 
 
 class Loss:
-    """Subclass it and write `forward(output, *labels)`, which returns the losses of each row, not their mean.
+    """The base of losses. Write `forward(output, *labels)`, which returns the losses of each row, not their mean.
 
     Calling a loss reduces them as PyTorch does. A fit calls `total`.
     """
@@ -46,7 +45,7 @@ class Loss:
         return total if self.reduction == "sum" else total * (1 / weight if weight else math.nan)
 
     def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
-        """The sum of the losses, and what to divide it by for their mean. `weights` has a number for each row."""
+        """Returns the sum of the losses, and the divisor for their mean. `weights` has a number for each row."""
         losses = self.forward(_as_output(output), *map(as_field, labels))
         if not isinstance(losses, DifferentiableField):
             raise TypeError(f"A loss must return a field computed from the output, but {self!r} gave {type(losses)}.")
@@ -63,7 +62,7 @@ class Loss:
         return (losses * per_row).sum(), float(per_row.sum(dtype=np.float64)) * math.prod(losses.shape[1:])
 
     def check_labels(self, labels: Array, output_shape: Sequence[int], column: str) -> None:
-        """Called before a fit with a sample of the labels that includes their extremes. Raises if it cannot work."""
+        """Raises an error for labels that cannot work. A fit first calls it on a sample that has their extremes."""
         if self.reduction == "sum":
             raise ValueError(
                 "A fit divides the loss by the weight of the whole batch, so it cannot use reduction='sum'. "
@@ -76,7 +75,7 @@ class Loss:
 
 
 class FunctionLoss(Loss):
-    """A user's function, which returns either the losses of each row or the batch's mean."""
+    """Wraps a user's function, which returns either the losses of each row or the batch's mean."""
 
     is_stock = False
 
@@ -98,7 +97,7 @@ def _as_output(output: Any) -> Any:
 
 
 def _only_output(loss: Loss, output: Any, labels: tuple) -> DifferentiableField:
-    """Checks what the stock losses take: one output and one label."""
+    """Checks that a stock loss was given one output and one label, and returns the output as a field."""
     if isinstance(output, (tuple, list, dict)) or len(labels) != 1:
         outputs = len(output) if isinstance(output, (tuple, list, dict)) else 1
         raise ValueError(
@@ -109,7 +108,7 @@ def _only_output(loss: Loss, output: Any, labels: tuple) -> DifferentiableField:
 
 
 def row_weights(weights: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """`weights` in a shape that broadcasts against losses of `shape`."""
+    """Returns `weights` in a shape that broadcasts against losses of `shape`."""
     per_row = np.asarray(weights)
     if per_row.shape not in ((shape[0],), (shape[0], 1)):
         raise ShapeError(f"Got row weights of shape {per_row.shape} for losses of shape {shape}: give one per row.")
@@ -123,7 +122,7 @@ def _count_rows(output: Any) -> int:
 
 
 def _show(value: Any) -> str:
-    """Like `repr`, but whole for arrays and free of addresses, as it goes into a checkpoint's fingerprint."""
+    """Works like `repr`, but shows whole arrays and no addresses, because checkpoint fingerprints include it."""
     if isinstance(value, np.ndarray):
         return repr(value.tolist())
     if isinstance(value, partial):
@@ -135,9 +134,10 @@ def _show(value: Any) -> str:
 
 
 class NLLLoss(Loss):
-    """`-output[label]`, for an output of log-probabilities.
+    """Computes `-output[label]`, for log-probabilities (N, classes, ...) and 0-based labels (N, ...).
 
-    A label counts by its class's `weight`, in the sum and in the mean's divisor; `ignore_index` counts in neither.
+    Each label counts by its class's `weight`, both in the sum and in the mean's divisor. `ignore_index` counts in
+    neither.
     """
 
     def __init__(self, weight: ArrayLike | None = None, *, ignore_index: int = -100, reduction: str = "mean") -> None:
@@ -166,11 +166,11 @@ class NLLLoss(Loss):
         check_classes(np.asarray(labels), self._count_classes(output_shape), self.ignore_index, column)
 
     def _has_own_forward(self) -> bool:
-        """Whether a subclass has changed the formula, which `total` must then not bypass."""
+        """Returns whether a subclass overrides `forward`, which `total` must then not bypass."""
         return type(self).forward is not NLLLoss.forward
 
     def _weighted_losses(self, output: DifferentiableField, labels: DifferentiableField) -> tuple[Any, Array]:
-        """Each label's loss, already weighted, and its weight."""
+        """Returns each label's weighted loss, and its weight."""
         classes = self._count_classes(output.shape)
         values = class_labels(labels.forward, output.shape)
         check_classes(values, classes, self.ignore_index, "A batch of labels")
@@ -191,7 +191,7 @@ class NLLLoss(Loss):
 
 
 class CrossEntropyLoss(NLLLoss):
-    """`NLLLoss` of the log-softmax, for an output of logits. Labels of the output's own shape are probabilities.
+    """Computes `NLLLoss` of the log-softmax of logits. Labels of the output's own shape are read as probabilities.
 
     `label_smoothing` spreads that share of each label evenly over all classes.
     """
@@ -230,7 +230,7 @@ class CrossEntropyLoss(NLLLoss):
             gradient_rows = empty(rows.shape)
             gradient = np.moveaxis(gradient_rows.reshape(*values.shape, classes), -1, 1)
         class_weights = _UNWEIGHTED if self.weight is None else self.weight
-        numbers = values.astype(np.float64).ravel()  # one compiled kernel for every type of label
+        numbers = values.astype(np.float64).ravel()  # One compiled kernel then serves every type of label.
         total, weight, valid = softmax_cross_entropy(
             rows, numbers, class_weights, per_label, self.ignore_index, self.label_smoothing, gradient_rows
         )
@@ -267,7 +267,7 @@ def are_probabilities(label_shape: Sequence[int], output_shape: Sequence[int]) -
 
 
 def class_labels(labels: Array, output_shape: tuple[int, ...]) -> Array:
-    """The labels as (N, ...). They may come with a class axis of size 1, or flat within each row."""
+    """Returns the labels as (N, ...). They may come with a class axis of size 1, or flat within each row."""
     shape = output_shape[:1] + output_shape[2:]
     if labels.shape == shape:
         return labels
@@ -308,11 +308,13 @@ def _check_probabilities(labels: Array, column: str) -> None:
 
 
 class _ElementLoss(Loss):
+    """The base of losses that compare each element of the output with one element of the labels."""
+
     def forward(self, output: Any, *labels: DifferentiableField) -> DifferentiableField:
         x = _only_output(self, output, labels)
         (y,) = labels
         if y.shape != x.shape:
-            x = x if x.ndim else x.reshape(1)  # `squeeze()` takes the batch's axis too when a replica has one row.
+            x = x if x.ndim else x.reshape(1)  # `squeeze()` also drops the batch axis when a replica has one row.
             check_alike(y.shape, x.shape)
             y = y.reshape(x.shape)
         return self._losses(x, y)
@@ -322,21 +324,21 @@ class _ElementLoss(Loss):
 
 
 class MSELoss(_ElementLoss):
-    """`(output - label) ** 2`."""
+    """Computes `(output - label) ** 2`."""
 
     def _losses(self, x: DifferentiableField, y: DifferentiableField) -> DifferentiableField:
         return (x - y) ** 2
 
 
 class L1Loss(_ElementLoss):
-    """`|output - label|`."""
+    """Computes `|output - label|`."""
 
     def _losses(self, x: DifferentiableField, y: DifferentiableField) -> DifferentiableField:
         return abs(x - y)
 
 
 class HuberLoss(_ElementLoss):
-    """Half the squared error up to an error of `delta`, and linear beyond it."""
+    """Computes half the squared error up to an error of `delta`, and grows linearly beyond it."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction)
@@ -351,7 +353,7 @@ class HuberLoss(_ElementLoss):
 
 
 class BCEWithLogitsLoss(_ElementLoss):
-    """Binary cross-entropy of `sigmoid(output)`, for labels from 0 to 1.
+    """Computes the binary cross-entropy of `sigmoid(output)`, for labels from 0 to 1.
 
     `weight` scales each loss and `pos_weight` its positive part. Both broadcast against a row of the output, and
     neither changes the mean's divisor.
@@ -380,7 +382,7 @@ class BCEWithLogitsLoss(_ElementLoss):
 
 
 class KLDivLoss(_ElementLoss):
-    """`label * (log(label) - output)`, for an output of log-probabilities. Labels are logs too if `log_target`.
+    """Computes `label * (log(label) - output)` for log-probabilities. Labels are logs too if `log_target`.
 
     The divergence itself is `reduction="batchmean"`, which divides by the rows; "mean" divides by the elements.
     """
@@ -402,7 +404,7 @@ class KLDivLoss(_ElementLoss):
 
 
 class PoissonNLLLoss(_ElementLoss):
-    """`rate - label * log(rate)`, where the output is the rate's log, or the rate if not `log_input`.
+    """Computes `rate - label * log(rate)`, where the output is the rate's log, or the rate if not `log_input`.
 
     `full` adds Stirling's approximation of `log(label!)`.
     """
@@ -426,7 +428,7 @@ class PoissonNLLLoss(_ElementLoss):
 
 
 def check_alike(label_shape: tuple[int, ...], output_shape: tuple[int, ...]) -> None:
-    """Labels may differ from the output by axes of size 1, or be flat within each row. They never broadcast."""
+    """Checks that labels match the output, apart from axes of size 1 or flattened rows. They never broadcast."""
     label_row, output_row = ([size for size in shape[1:] if size != 1] for shape in (label_shape, output_shape))
     if label_shape[:1] != output_shape[:1] or label_row not in (output_row, [math.prod(output_row)]):
         raise ShapeError(f"The output has shape {output_shape}, but the labels have shape {label_shape}.")

@@ -1,7 +1,4 @@
-"""Copies named arrays into a model's own, all or nothing.
-
-The base of every layer and network.
-"""
+"""Defines `Module`, the base class of every layer and network."""
 
 from __future__ import annotations
 
@@ -23,13 +20,13 @@ M = TypeVar("M", bound="Module")
 
 
 class Module:
-    """Subclass it, call `super().__init__()`, assign layers and parameters as attributes, and write `forward`.
+    """The base of layers and networks. Call `super().__init__()`, assign layers and parameters, and write `forward`.
 
     Layers and parameters are also found inside lists, tuples and dicts.
     """
 
     forward: Callable[..., Any]
-    _synced_kinds = "f"  # The NumPy kinds of the buffers that a fit carries along.
+    _synced_kinds = "f"  # A fit synchronises the buffers of these NumPy kinds between replicas.
     _predict_transform: tuple[Transform, ...] = ()
 
     def __init__(self) -> None:
@@ -72,7 +69,7 @@ class Module:
             return predict(self, inputs, batch_size, transform)
 
     def register_buffer(self, name: str, array: ArrayLike) -> None:
-        """Add state that is saved but not trained. A fit averages float buffers over its replicas."""
+        """Adds state that is saved but not trained. A fit averages float buffers over its replicas."""
         setattr(self, name, constant(array).forward)
         self._buffer_names = tuple(dict.fromkeys((*self._buffer_names, name)))
 
@@ -80,14 +77,14 @@ class Module:
         return _find(Module, vars(self))
 
     def named_modules(self) -> list[tuple[str, Module]]:
-        """This module and all below it, by dotted path. A layer that is used twice is listed once."""
+        """Returns this module and all below it, by dotted path. A layer that is used twice is listed once."""
         return _first_of_each(self._paths())
 
     def modules(self) -> list[Module]:
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """Every parameter, frozen or not, in the flat buffer's order. A tied one is listed once, sparse tables last."""
+        """Returns all parameters in the flat buffer's order: frozen ones too, tied ones once, sparse ones last."""
         found = _first_of_each(
             (_join(path, name), parameter)
             for path, module in self.named_modules()
@@ -99,7 +96,7 @@ class Module:
         return [parameter for _, parameter in self.named_parameters()]
 
     def extra_parameters(self) -> list[Array]:
-        """The float buffers themselves: batch norm's running mean, then its variance, layer by layer."""
+        """Returns the float buffers without copying them, such as each batch norm's running mean and variance."""
         return [buffer for _, buffer in self._named_extra_parameters()]
 
     def _named_extra_parameters(self) -> list[tuple[str, Array]]:
@@ -111,11 +108,11 @@ class Module:
         ]
 
     def state_dict(self) -> dict[str, Array]:
-        """C-contiguous copies of the parameters and buffers, under PyTorch's names."""
+        """Returns C-contiguous copies of the parameters and buffers, under PyTorch's names."""
         return {name: array.copy(order="C") for name, array in self._state()}
 
     def load_state_dict(self, arrays: Mapping[str, ArrayLike]) -> None:
-        """Copy `arrays` in. If any name or shape is off, the error lists them all and nothing has changed."""
+        """Copies `arrays` in. If any name or shape is wrong, it changes nothing, and the error lists them all."""
         _copy_state(arrays, dict(self._state()))
 
     def train(self: M, mode: bool = True) -> M:
@@ -130,7 +127,7 @@ class Module:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Evaluation mode for the block, after which each layer has its own mode back."""
+        """Switches to evaluation mode for the block, and then restores each layer's own mode."""
         training = [module for module in self.modules() if module.training]
         for module in training:
             module.training = False
@@ -141,7 +138,7 @@ class Module:
                 module.training = True
 
     def freeze(self: M) -> M:
-        """Keep this module's weights and batch-norm statistics as they are through a fit."""
+        """Keeps this module's weights and batch-norm statistics from changing during a fit."""
         return self._set_frozen(True)
 
     def unfreeze(self: M) -> M:
@@ -152,7 +149,7 @@ class Module:
             parameter.zero_grad()
 
     def extra_repr(self) -> str:
-        """The settings that `print` shows: every plain public attribute."""
+        """Returns the settings that `print` shows. By default they are the plain public attributes."""
         plain = (bool, int, float, str, tuple)
         settings = {name: value for name, value in vars(self).items() if isinstance(value, plain) and name[0] != "_"}
         return ", ".join(f"{name}={value!r}" for name, value in settings.items() if name not in ("training", "frozen"))

@@ -17,29 +17,29 @@ _scope = _Scope()
 
 
 def manual_seed(seed: int) -> None:
-    """Fix the initial weights of the layers that are made from now on. A program starts with the seed 0."""
+    """Seeds the initial weights of the layers that are made from now on. A program starts with the seed 0."""
     _global[0] = np.random.default_rng(seed)
 
 
 def generator() -> np.random.Generator:
-    """The generator for a layer to draw from. In a fit it follows from the seed, the step and the replica."""
+    """Returns the generator that a layer should draw from. In a fit, the seed, step and replica determine it."""
     return _global[0] if _scope.innermost is None else _scope.innermost.generator()
 
 
 def is_seeded() -> bool:
-    """Whether this thread is in a `drawing_from` block."""
+    """Returns whether this thread is in a `drawing_from` block."""
     return _scope.innermost is not None
 
 
 class drawing_from:
-    """In this block, on this thread, `generator()` is seeded with `key`, so a repeated step draws the same numbers."""
+    """Seeds `generator()` with `key` for a block on this thread, so that a repeated step draws the same numbers."""
 
     def __init__(self, *key: int) -> None:
         self._key = key
         self._generator: np.random.Generator | None = None
 
     def generator(self) -> np.random.Generator:
-        # Made on demand: seeding takes longer than a small layer, and most steps draw nothing.
+        # It is made on demand, because seeding takes longer than a small layer, and most steps draw nothing.
         if self._generator is None:
             self._generator = np.random.default_rng(self._key)
         return self._generator

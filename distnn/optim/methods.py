@@ -25,7 +25,7 @@ def _check_betas(optimizer: Optimizer, betas: Sequence[float]) -> None:
 
 @dataclass
 class SGD(Optimizer):
-    """Gradient descent, with optional momentum: `v = momentum * v + (1 - dampening) * g`, `w -= lr * v`."""
+    """Descends the gradient, with optional momentum: `v = momentum * v + (1 - dampening) * g`, `w -= lr * v`."""
 
     momentum: float = 0.0
     dampening: float = 0.0
@@ -54,7 +54,7 @@ class SGD(Optimizer):
 
 @dataclass
 class Adam(Optimizer):
-    """Steps by the gradient's moving average over the root of its square's (Kingma and Ba, 2015)."""
+    """Divides the gradient's moving average by its moving root mean square (Kingma and Ba, 2015)."""
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -74,7 +74,7 @@ class Adam(Optimizer):
     def update(self, span: Span, lr: float) -> None:
         beta1, beta2 = self.betas
         decay, keep = (0, 1 - lr * self.weight_decay) if self._decoupled else (self.weight_decay, 1)
-        root = math.sqrt(1 - beta2**span.count)  # both bias corrections go into the rate and eps
+        root = math.sqrt(1 - beta2**span.count)  # Both bias corrections are folded into the rate and eps.
         rate = lr * root / (1 - beta1**span.count)
         rule = rules.amsgrad if self.amsgrad else rules.adam
         span.apply(rule, rate, decay, keep, 1 - beta1, 1 - beta2, self.eps * root)
@@ -176,7 +176,7 @@ class RMSprop(Optimizer):
 class Ftrl(Optimizer):
     """FTRL-Proximal (McMahan et al., 2013, algorithm 1), whose `l1` sets weights to exactly zero.
 
-    A weight is worked out afresh from its gradients at each step, so one that has had only zero gradients is zero.
+    Each step recomputes a weight from its past gradients, so a weight whose gradients have all been zero is zero.
     """
 
     l1: float = 0.0
@@ -190,7 +190,7 @@ class Ftrl(Optimizer):
         _check_not_negative(self, "l1", "l2", "beta", "initial_accumulator_value")
 
     def update(self, span: Span, lr: float) -> None:
-        if lr:  # the rule divides by it
+        if lr:  # The rule divides by it.
             span.apply(rules.ftrl, lr, self.l1, self.l2, self.beta, self.initial_accumulator_value)
 
 

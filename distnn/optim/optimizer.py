@@ -1,7 +1,4 @@
-"""An optimizer at work on one flat buffer: its state, clipping, and the step.
-
-The contract of an optimizer: hyperparameters, and a rule for one span of the flat parameters.
-"""
+"""Defines `Optimizer`, which holds hyperparameters and an update rule, and `Updater`, which applies it in a fit."""
 
 from __future__ import annotations
 
@@ -27,7 +24,7 @@ Buffers = tuple[Array, Array, Array, int, int]  # Weights, gradient and slots, a
 
 @dataclass
 class Optimizer:
-    """Holds hyperparameters only. A subclass is a dataclass that names its `slots` and writes `update`.
+    """The base of optimizers. It has no state. A subclass is a dataclass that names its `slots` and writes `update`.
 
     `lr` is a number or a schedule. `groups` overrides settings by parameter name, as in
     `{"*.bias": {"weight_decay": 0}, "head": {"lr": 0.1}}`. A key is a parameter's or a module's name, with shell
@@ -37,7 +34,7 @@ class Optimizer:
     lr: float | Schedule = 1e-3
     groups: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, kw_only=True)
 
-    per_parameter: ClassVar[bool] = False  # True for a rule that takes norms: each span is then one parameter
+    per_parameter: ClassVar[bool] = False  # True makes each span one parameter, for a rule that takes norms.
 
     def __post_init__(self) -> None:
         if not isinstance(self.lr, Schedule):
@@ -73,7 +70,7 @@ class Optimizer:
         clip_grad_value: float | None = None,
         tables: int = 0,
     ) -> Updater:
-        """Fresh state for a flat buffer of these (name, size) parameters, of which the last `tables` are sparse."""
+        """Returns an updater for a flat buffer of these (name, size) parameters. The last `tables` are sparse."""
         names = [name for name, _ in segments]
         for pattern in self.groups:
             if not any(_matches(name, pattern) for name in names):
@@ -99,7 +96,7 @@ class Optimizer:
 
 
 class Span:
-    """Neighbouring parameters that take the same step. `count` numbers their updates: 1 for the first."""
+    """A slice of the flat weights, whose parameters are updated alike. `count` numbers their updates, from 1."""
 
     __slots__ = ("_buffers", "_limit", "_scale", "count")
 
@@ -116,7 +113,7 @@ class Span:
         store(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32))
 
     def norm(self, rule: rules.Rule, *coefficients: float) -> float:
-        """The Euclidean norm of what the rule returns. The weights are not set."""
+        """Returns the Euclidean norm of the rule's result, without changing the weights."""
         _, sum_squares = self._loops(rule)
         return math.sqrt(sum_squares(*self._buffers, np.array((self._scale, self._limit, *coefficients), np.float32)))
 
@@ -126,7 +123,10 @@ class Span:
 
 
 class Updater:
-    """Made by `Optimizer.bind`. `members` holds each parameter's optimizer, with its group's settings."""
+    """Holds an optimizer's state, clips gradients and updates the flat weights. `Optimizer.bind` makes it.
+
+    `members` has an optimizer for each parameter, with the settings of that parameter's group.
+    """
 
     def __init__(
         self,
@@ -162,7 +162,7 @@ class Updater:
 
     @property
     def state(self) -> dict[str, Array]:
-        """All that changes during a fit, uncopied: to restore it, copy into these arrays."""
+        """The arrays that change during a fit. They are not copies, so copy into them to restore a state."""
         plateaus = {f"plateau.{index}": state for index, (_, state) in self._plateaus.items()}
         return {"updates": self._counts, **dict(zip(self._slot_names, self._slots)), **plateaus}
 
@@ -179,7 +179,7 @@ class Updater:
     ) -> float:
         """Updates `weights` in place from `gradient_sum / total_weight`, and returns the optimizer's rate.
 
-        `step` counts from 0. Parameters that are not `used` keep their bits and their state, and so do all of them
+        `step` counts from 0. Parameters that are not `used` keep their values and state, and so do all of them
         when the batch has no weight. The gradients of sparse tables are in `touched`, and other rows are left alone.
         """
         used = np.asarray(used, bool)
@@ -218,14 +218,14 @@ class Updater:
             schedule.observe(record, state)
 
     def _pack(self, weights: Array, index: int, rows: Rows) -> Buffers:
-        """A table's touched rows side by side, where any rule can step them as one parameter."""
+        """Copies a table's touched rows and their state side by side, so that any rule can update them."""
         packed = np.empty((1 + len(self._slots), rows.values.size), np.float32)
         take_rows(weights[None], self._offsets[index], rows.ids, rows.values.shape[1], packed[:1])
         take_rows(self._slots, self._offsets[index], rows.ids, rows.values.shape[1], packed[1:])
         return packed[0], rows.values.ravel(), packed[1:], 0, rows.values.size
 
     def _runs(self, used: Array) -> list[tuple[int, int, int]]:
-        """(start, stop, first parameter) for each run of used dense parameters that can step as one."""
+        """Returns (start, stop, first parameter) for each run of used dense parameters that can be one span."""
         key = used.tobytes(), (self._counts[1:] == self._counts[:-1]).tobytes()
         if key != self._plan_key:
             self._plan_key, self._plan = key, []

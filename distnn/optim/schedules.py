@@ -16,7 +16,7 @@ class Schedule:
     """A constant rate, and the base of the other schedules, which override `rate`.
 
     Times are counted in `unit`s: "epoch" or "step". Over the first `warmup` of them the rate is scaled by a factor
-    that rises in a line, step by step, to 1.
+    that rises linearly to 1, step by step.
     """
 
     lr: float
@@ -30,17 +30,17 @@ class Schedule:
         check_choice(f"{type(self).__name__}'s unit", self.unit, "epoch", "step")
 
     def __call__(self, step: int, total_steps: int, steps_per_epoch: int) -> float:
-        """The rate for the update that follows `step` finished ones."""
+        """Returns the rate for the update that follows `step` finished ones."""
         steps_per_unit = steps_per_epoch if self.unit == "epoch" else 1
         ramp = min(1.0, (step + 1) / (self.warmup * steps_per_unit)) if self.warmup else 1.0
         return ramp * self.rate(step / steps_per_unit, total_steps / steps_per_unit)
 
     def rate(self, time: float, end: float) -> float:
-        """The rate, before warm-up, at `time` in a fit that runs from 0 to `end`."""
+        """Returns the rate at `time`, without warm-up, in a fit that runs from 0 to `end`."""
         return self.lr
 
     def _progress(self, time: float, end: float) -> float:
-        """0 until the warm-up is over, and 1 from `end` on."""
+        """Returns a share that rises from 0 at the end of the warm-up to 1 at `end`."""
         return 0.0 if time <= self.warmup else 1.0 if time >= end else (time - self.warmup) / (end - self.warmup)
 
 
@@ -62,7 +62,7 @@ class StepLR(Schedule):
 
 @dataclass
 class MultiStepLR(Schedule):
-    """Multiplies the rate by `gamma` once as many units are over as each milestone says."""
+    """Multiplies the rate by `gamma` at each of `milestones`, which count finished units."""
 
     milestones: Sequence[int]
     gamma: float = 0.1
@@ -94,7 +94,7 @@ class ExponentialLR(Schedule):
 
 @dataclass
 class PolynomialLR(Schedule):
-    """`lr * (1 - progress) ** power`, step by step from the warm-up's end to `total_iters` (default: the fit's end)."""
+    """Decays as `lr * (1 - progress) ** power`, from the warm-up's end to `total_iters` or else the fit's end."""
 
     total_iters: float | None = None
     power: float = 1.0
@@ -111,7 +111,7 @@ class PolynomialLR(Schedule):
 
 @dataclass
 class CosineAnnealingLR(Schedule):
-    """Half a cosine down to `eta_min`, step by step from the warm-up's end to `T_max` (default: the fit's end)."""
+    """Decays along half a cosine to `eta_min`, from the warm-up's end to `T_max` or else the fit's end."""
 
     T_max: float | None = None
     eta_min: float = 0.0
@@ -132,7 +132,7 @@ class ReduceLROnPlateau(Schedule):
     """Multiplies the rate by `factor` when `monitor` has not improved for more than `patience` epochs.
 
     `monitor` is a key of the epoch's record. The default is "val_loss", or "loss" in a fit without validation.
-    What has been seen so far is part of the optimizer's state, so it survives a resume.
+    The best score and the counts are part of the optimizer's state, so a resumed fit keeps them.
     """
 
     mode: str = "min"
@@ -153,7 +153,7 @@ class ReduceLROnPlateau(Schedule):
             check_range(self, name, getattr(self, name))
 
     def initial_state(self) -> Array:
-        """The factor on `lr`, the best score (lower is better), epochs since it, and epochs of cooldown left."""
+        """Returns the factor on `lr`, the best (lowest) score, the epochs since it, and the cooldown left."""
         return np.array([1, np.inf, 0, 0], np.float64)
 
     def observe(self, record: Mapping[str, Any], state: Array) -> None:

@@ -27,7 +27,7 @@ def leaky_relu(x: Operand, /, negative_slope: float = 0.01) -> DifferentiableFie
     a = floats_of(x)
 
     def slope() -> Array:
-        # Arithmetic on the masks, as np.where branches on every element.
+        # Arithmetic on masks is faster than np.where, which branches on every element.
         slopes = np.multiply(a <= 0, a.dtype.type(negative_slope), out=empty_like(a))
         slopes += a > 0
         return slopes
@@ -47,7 +47,7 @@ def elu(x: Operand, /, alpha: float = 1.0) -> DifferentiableField:
 
 @traced
 def gelu(x: Operand, /, approximate: str = "none") -> DifferentiableField:
-    """`x` times the normal distribution function of `x`, or times its approximation by "tanh"."""
+    """Multiplies `x` by the normal distribution function of `x`, or by that function's approximation with "tanh"."""
     check_choice("GELU's approximate", approximate, "none", "tanh")
     return _smooth(smooth.GELU if approximate == "none" else smooth.GELU_BY_TANH, x)
 
@@ -59,7 +59,7 @@ def silu(x: Operand, /) -> DifferentiableField:
 
 @traced
 def softplus(x: Operand, /, beta: float = 1.0, threshold: float = 20.0) -> DifferentiableField:
-    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
+    """Returns `log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
     if beta == 0:
         raise ValueError("Softplus's beta must not be 0.")
     a = floats_of(x)

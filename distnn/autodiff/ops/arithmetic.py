@@ -1,7 +1,4 @@
-"""Functions of one number, applied to every element.
-
-Ops on two operands. They broadcast as NumPy's do, and either operand may be a number or an array.
-"""
+"""Arithmetic and other element-wise ops, and `matmul`. Operands may be numbers or arrays, and broadcast as in NumPy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,43 +21,47 @@ from distnn.kernels.memory import FLOAT, Array, empty_like
 @traced
 def add(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
-    return _combined(compute(np.add, a, b), left, _same, right, _same)
+    return _binary_field(compute(np.add, a, b), left, _identity, right, _identity)
 
 
 @traced
 def subtract(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
-    return _combined(compute(np.subtract, a, b), left, _same, right, lambda d: np.negative(d, out=empty_like(d)))
+    return _binary_field(
+        compute(np.subtract, a, b), left, _identity, right, lambda d: np.negative(d, out=empty_like(d))
+    )
 
 
 @traced
 def multiply(left: Operand, right: Operand, /) -> DifferentiableField:
     a, b = values_of(left, right)
-    return _combined(compute(np.multiply, a, b), left, lambda d: times(d, b), right, lambda d: times(d, a))
+    return _binary_field(compute(np.multiply, a, b), left, lambda d: times(d, b), right, lambda d: times(d, a))
 
 
 @traced
 def divide(left: Operand, right: Operand, /) -> DifferentiableField:
-    """Dividing by the number 0 is an error. Zeros in a field or an array give infinities."""
+    """Returns `left / right`. Dividing by the number 0 is an error, but zeros in a field or array give infinities."""
     if isinstance(right, (int, float, np.number)) and right == 0:
         raise ValueError("Cannot divide a field by the constant 0.")
     a, b = values_of(left, right, floats=True)
     with np.errstate(divide="ignore", invalid="ignore"):
         y = compute(np.divide, a, b)
-    return _combined(y, left, lambda d: compute(np.divide, d, b), right, lambda d: times(d, -y / b))
+    return _binary_field(y, left, lambda d: compute(np.divide, d, b), right, lambda d: times(d, -y / b))
 
 
 @traced
 def where(condition: Operand, left: Operand, right: Operand, /) -> DifferentiableField:
-    """`left` where `condition` holds, and `right` elsewhere."""
+    """Returns `left` where `condition` holds, and `right` elsewhere."""
     mask, (a, b) = np.asarray(condition), values_of(left, right)
     _broadcast_shape(mask, a, b)
-    return _combined(np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d))
+    return _binary_field(
+        np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d)
+    )
 
 
 @traced
 def matmul(left: Operand, right: Operand, /) -> DifferentiableField:
-    """The matrix product, `@`. Axes before the last two broadcast, and a vector counts as a row or a column."""
+    """Returns `left @ right`. Axes before the last two broadcast, and a vector counts as a row or a column."""
     a, b = values_of(left, right)
     try:
         y = np.asarray(a @ b)
@@ -93,7 +94,7 @@ def negative(x: Operand, /) -> DifferentiableField:
 
 @traced
 def pow(x: Operand, /, n: float) -> DifferentiableField:
-    """`x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
+    """Returns `x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
     if not isinstance(n, (int, float, np.number)):
         raise TypeError(f"The exponent must be a number, but got a {type(n).__name__}. Write exp(n * log(x)) instead.")
     if n == 0:
@@ -152,7 +153,7 @@ def logical(function: np.ufunc, *operands: Any) -> DifferentiableField:
 
 
 def pointwise(x: Operand, y: Array, slope: Callable[[], Array | float]) -> DifferentiableField:
-    """The field with value `y`, each element of which depends on one of `x`. `slope` is called only if needed."""
+    """Returns the result `y` of an element-wise op on `x`. `slope` gives its derivative, and is called on demand."""
     return symmetric_field(np.asarray(y), x, lambda change: np.multiply(change, slope(), out=empty_like(y)))
 
 
@@ -161,7 +162,7 @@ def floats_of(x: Operand) -> Array:
 
 
 def values_of(*operands: Operand, floats: bool = False) -> list[Array]:
-    """The operands as arrays. If any holds floats they all take the widest field's type: NumPy would go to float64."""
+    """Returns the operands as arrays. If any holds floats, all become float32, or float64 if a field has that type."""
     arrays = [x.forward if isinstance(x, DifferentiableField) else _numbers(x) for x in operands]
     if floats or any(array.dtype.kind == "f" for array in arrays):
         wide = any(isinstance(x, DifferentiableField) and x.forward.dtype == np.float64 for x in operands)
@@ -170,7 +171,7 @@ def values_of(*operands: Operand, floats: bool = False) -> list[Array]:
 
 
 def compute(function: np.ufunc, a: Array, b: Array) -> Array:
-    """`function(a, b)`, in recycled memory that is laid out like the operand of the result's shape."""
+    """Returns `function(a, b)` in pooled memory, in the memory order of the operand that has the result's shape."""
     shape = a.shape if a.shape == b.shape else _broadcast_shape(a, b)
     model = a if a.shape == shape else b
     if model.shape == shape and a.dtype == b.dtype == FLOAT:
@@ -194,12 +195,14 @@ def _broadcast_shape(*arrays: Array) -> tuple[int, ...]:
         raise ShapeError(f"Shapes {' and '.join(str(a.shape) for a in arrays)} do not broadcast together.") from None
 
 
-def _same(change: Array) -> Array:
+def _identity(change: Array) -> Array:
     return change
 
 
-def _combined(y: Array, left: Operand, by_left: LinearMap, right: Operand, by_right: LinearMap) -> DifferentiableField:
-    """The result of an element-wise op. Each map scales by a partial derivative, so it serves in both directions."""
+def _binary_field(
+    y: Array, left: Operand, by_left: LinearMap, right: Operand, by_right: LinearMap
+) -> DifferentiableField:
+    """Returns the result `y` of a binary op. Each map multiplies by a partial derivative, so is its own adjoint."""
     if not isinstance(right, DifferentiableField):
         ports = {"input": _port(left, by_left, y.shape)} if isinstance(left, DifferentiableField) else {}
     elif not isinstance(left, DifferentiableField):
@@ -216,7 +219,7 @@ def _port(x: DifferentiableField, scale: LinearMap, shape: tuple[int, ...]) -> G
 
 
 def _sum_to(gradient: Array, shape: tuple[int, ...]) -> Array:
-    """Undoes broadcasting."""
+    """Sums `gradient` over the axes along which an operand of `shape` was broadcast."""
     padded = (1,) * (gradient.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != gradient.shape[axis])
     return (gradient.sum(axes, keepdims=True) if axes else gradient).reshape(shape)

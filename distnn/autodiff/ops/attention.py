@@ -1,7 +1,7 @@
-"""The two halves of attention, on (N, heads, positions, features).
+"""The two ops that make up attention. Their inputs have the shape (N, heads, positions, features).
 
-In memory the queries are innermost, as dense layers leave them. Sums over the keys then run within a lane, in order,
-so masked keys at the end change no bit.
+In memory the query axis is innermost, which is how dense layers leave it. Each query then has one SIMD lane, which sums
+over the keys in order, so masked keys at the end of a sequence do not change the rounding.
 """
 
 import numpy as np
@@ -20,9 +20,9 @@ from distnn.kernels.stacks import multiply_stacks
 def attention_weights(
     query: Operand, key: Operand, bias: Operand | None, is_causal: bool, scale: float
 ) -> DifferentiableField:
-    """`softmax(query @ key.T * scale + bias)`, of shape (N, heads, queries, keys). `bias` has four axes too.
+    """Returns `softmax(query @ key.T * scale + bias)`, of shape (N, heads, queries, keys). `bias` has four axes.
 
-    With `is_causal`, query i sees the keys up to i. One that sees no key gets weights of zero.
+    With `is_causal`, query i sees only the keys up to i. A query that sees no key gets weights of zero.
     """
     q, k = values_of(query, key, floats=True)
     if q.ndim != 4 or k.ndim != 4 or (*q.shape[:2], q.shape[3]) != (*k.shape[:2], k.shape[3]):
@@ -39,12 +39,12 @@ def attention_weights(
     inputs = {"query": as_field(query), "key": as_field(key), "bias": offsets}
 
     def adjoints(gradient: Array) -> list[Array | None]:
-        by_scores, by_bias = through_softmax(y, gradient, 3), None
+        d_scores, d_bias = through_softmax(y, gradient, 3), None
         if offsets is not None and offsets.needs_gradient:
-            by_bias = by_scores.sum(tuple(axis for axis in range(4) if offsets.shape[axis] == 1), keepdims=True)
-        by_query = _over_keys(by_scores, k)
-        by_query *= scale
-        return [by_query, _over_queries(by_scores, q), by_bias]
+            d_bias = d_scores.sum(tuple(axis for axis in range(4) if offsets.shape[axis] == 1), keepdims=True)
+        d_query = _sum_over_keys(d_scores, k)
+        d_query *= scale
+        return [d_query, _sum_over_queries(d_scores, q), d_bias]
 
     jacobians = (
         lambda t: through_softmax(y, _scores(t * scale, k), 3),
@@ -56,24 +56,24 @@ def attention_weights(
 
 @traced
 def weighted_values(weights: Operand, value: Operand) -> DifferentiableField:
-    """`weights @ value`."""
+    """Returns `weights @ value`."""
     w, v = values_of(weights, value, floats=True)
     if w.ndim != 4 or v.ndim != 4 or (*w.shape[:2], w.shape[3]) != v.shape[:3]:
         raise ShapeError(f"Each key needs a value, but weights of shape {w.shape} got values of shape {v.shape}.")
     return DifferentiableField(
-        _over_keys(w, v),
-        weights=GradientPort(as_field(weights), lambda t: _over_keys(t, v), lambda g: _scores(g, v)),
-        value=GradientPort(as_field(value), lambda t: _over_keys(w, t), lambda g: _over_queries(w, g)),
+        _sum_over_keys(w, v),
+        weights=GradientPort(as_field(weights), lambda t: _sum_over_keys(t, v), lambda g: _scores(g, v)),
+        value=GradientPort(as_field(value), lambda t: _sum_over_keys(w, t), lambda g: _sum_over_queries(w, g)),
     )
 
 
-def _scores(by_query: Array, by_key: Array) -> Array:
-    return multiply_stacks(by_key, by_query.swapaxes(2, 3), (0, 1, 2, 3)).swapaxes(2, 3)
+def _scores(per_query: Array, per_key: Array) -> Array:
+    return multiply_stacks(per_key, per_query.swapaxes(2, 3), (0, 1, 2, 3)).swapaxes(2, 3)
 
 
-def _over_keys(weights: Array, by_key: Array) -> Array:
-    return multiply_stacks(by_key.swapaxes(2, 3), weights.swapaxes(2, 3), (1, 2, 0, 3)).swapaxes(2, 3)
+def _sum_over_keys(weights: Array, per_key: Array) -> Array:
+    return multiply_stacks(per_key.swapaxes(2, 3), weights.swapaxes(2, 3), (1, 2, 0, 3)).swapaxes(2, 3)
 
 
-def _over_queries(weights: Array, by_query: Array) -> Array:
-    return in_order(multiply_stacks(weights.swapaxes(2, 3), by_query, (0, 2, 1, 3)), (1, 3, 0, 2))
+def _sum_over_queries(weights: Array, per_query: Array) -> Array:
+    return in_order(multiply_stacks(weights.swapaxes(2, 3), per_query, (0, 2, 1, 3)), (1, 3, 0, 2))

@@ -22,7 +22,7 @@ def conv2d(
     relu: bool = False,
     scratch: Scratch | None = None,
 ) -> DifferentiableField:
-    """Cross-correlate (N, C, H, W) or (C, H, W) with (out, C / groups, kh, kw); with `relu`, take the ReLU too."""
+    """Cross-correlates (N, C, H, W) or (C, H, W) with (out, C / groups, kh, kw). With `relu`, a ReLU follows."""
     x, w, b = as_field(input), as_field(weight), optional_field(bias)
     _check_weight(w.forward.shape, 4, groups)
     check_bias(b, w.shape[0])
@@ -32,18 +32,18 @@ def conv2d(
         )
     window = window_of(w.shape[2:], stride, padding, dilation)
     check_images(x.shape, w.shape[1] * groups, window)
-    geometry, room = geometry_of(x.shape, w.shape[0], window, groups), scratch or Scratch()
+    geometry, scratch = geometry_of(x.shape, w.shape[0], window, groups), scratch or Scratch()
     images, weights = geometry.arrange(as_float(x.forward)), w.forward
 
     def adjoints(gradient: Array) -> tuple[Array | None, Array | None]:
         operands = images if w.needs_gradient else None, weights if x.needs_gradient else None, gradient
-        return convolve_gradients(*operands, geometry, room, w.gradient_buffer())
+        return convolve_gradients(*operands, geometry, scratch, w.gradient_buffer())
 
     jacobians = (
-        lambda tangent: convolve(tangent, weights, None, False, geometry, room),
-        lambda tangent: convolve(images, tangent, None, False, geometry, room),
+        lambda tangent: convolve(tangent, weights, None, False, geometry, scratch),
+        lambda tangent: convolve(images, tangent, None, False, geometry, scratch),
     )
-    y = convolve(images, weights, None if b is None else b.forward, relu, geometry, room)
+    y = convolve(images, weights, None if b is None else b.forward, relu, geometry, scratch)
     return affine_field(y, x, w, b, jacobians, adjoints, relu)
 
 
@@ -59,7 +59,7 @@ def conv1d(
     relu: bool = False,
     scratch: Scratch | None = None,
 ) -> DifferentiableField:
-    """Cross-correlate (N, C, L) or (C, L) with (out, C / groups, k)."""
+    """Cross-correlates (N, C, L) or (C, L) with (out, C / groups, k)."""
     x, w = as_field(input), as_field(weight)
     _check_weight(w.shape, 3, groups)
     if x.ndim not in (2, 3) or x.shape[-2] != w.shape[1] * groups:
@@ -83,7 +83,7 @@ def conv_transpose2d(
     *,
     scratch: Scratch | None = None,
 ) -> DifferentiableField:
-    """The adjoint of `conv2d` with the same settings. The weight is (C, out / groups, kh, kw)."""
+    """Applies the adjoint of `conv2d` with the same settings. The weight is (C, out / groups, kh, kw)."""
     x, w, b = as_field(input), as_field(weight), optional_field(bias)
     _check_weight(w.forward.shape, 4, groups)
     check_bias(b, w.shape[1] * groups)
@@ -101,24 +101,24 @@ def conv_transpose2d(
     if min(size) < 1:
         raise ShapeError(f"An input of shape {x.shape} is too small for padding {padding}: the output would be {size}.")
     geometry = geometry_of((x.shape[0], w.shape[1] * groups, *size), w.shape[0], window, groups)
-    images, weights, room = geometry.arrange(as_float(x.forward)), w.forward, scratch or Scratch()
+    images, weights, scratch = geometry.arrange(as_float(x.forward)), w.forward, scratch or Scratch()
 
-    def spread(images: Array, weights: Array) -> Array:
-        return convolve_gradients(None, weights, images, geometry, room)[0]  # type: ignore[return-value]
+    def transposed(images: Array, weights: Array) -> Array:
+        return convolve_gradients(None, weights, images, geometry, scratch)[0]  # type: ignore[return-value]
 
     def adjoints(gradient: Array) -> tuple[Array | None, Array | None]:
         gradient = geometry.arrange(gradient)
         return (
-            convolve(gradient, weights, None, False, geometry, room) if x.needs_gradient else None,
-            convolve_gradients(gradient, None, images, geometry, room, w.gradient_buffer())[1]
+            convolve(gradient, weights, None, False, geometry, scratch) if x.needs_gradient else None,
+            convolve_gradients(gradient, None, images, geometry, scratch, w.gradient_buffer())[1]
             if w.needs_gradient
             else None,
         )
 
-    y = spread(images, weights)
+    y = transposed(images, weights)
     if b is not None:
         y += b.forward[:, None, None]
-    jacobians = (lambda t: spread(t, weights), lambda t: spread(images, t))
+    jacobians = (lambda t: transposed(t, weights), lambda t: transposed(images, t))
     return affine_field(y, x, w, b, jacobians, adjoints, False)
 
 

@@ -1,4 +1,4 @@
-"""The dense layer's op, and the ReLU that it and the convolution can fuse."""
+"""The dense layer's op and ReLU. The dense layer and convolution share the code that adds a bias and fuses a ReLU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -54,7 +54,7 @@ def linear(
     *,
     relu: bool = False,
 ) -> DifferentiableField:
-    """`input @ weight.T + bias` over the last axis, and with `relu` the ReLU of that."""
+    """Returns `input @ weight.T + bias` over the last axis. With `relu`, a ReLU follows."""
     x, w, b = as_field(input), as_field(weight), optional_field(bias)
     shape, weights = x.shape, w.forward
     if weights.ndim != 2 or shape[-1:] != weights.shape[1:]:
@@ -89,7 +89,10 @@ def affine_field(
     adjoints: Callable[[Array], tuple[Array | None, Array | None]],
     relu: bool,
 ) -> DifferentiableField:
-    """`y`, which is a product of `x` and `weight` with the given derivatives, plus a bias by channel, then any ReLU."""
+    """Returns the field for `y`: a product of `x` and `weight`, plus a bias per channel, then an optional ReLU.
+
+    `jacobians` and `adjoints` are the derivatives of the product alone.
+    """
 
     def all_adjoints(gradient: Array) -> Sequence[Array | None]:
         if bias is None or not bias.needs_gradient:

@@ -1,7 +1,4 @@
-"""Looks up rows of a table.
-
-Ops that pick elements out. One that is picked twice gets the sum of both gradients.
-"""
+"""Ops that select elements or look up rows of a table. An element that is selected twice gets both gradients."""
 
 from typing import Any
 
@@ -18,7 +15,7 @@ _EXACT_IN_FLOAT32 = 2**24
 
 @traced
 def index(x: Operand, /, key: Any) -> DifferentiableField:
-    """`x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of it."""
+    """Returns `x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of the key."""
     x = as_field(x)
     parts = key if isinstance(key, tuple) else (key,)
     parts = tuple(part.forward if isinstance(part, DifferentiableField) else part for part in parts)
@@ -37,7 +34,7 @@ def index(x: Operand, /, key: Any) -> DifferentiableField:
 
 @traced
 def gather(x: Operand, /, dim: int, index: Operand) -> DifferentiableField:
-    """Picks along one axis: for dim=1, `y[i, j] = x[i, index[i, j]]`."""
+    """Selects along one axis. For dim=1, `y[i, j] = x[i, index[i, j]]`."""
     x, positions = as_field(x), np.asarray(index)
     axis = axis_of(x.shape, dim)
     if positions.ndim != x.ndim or any(positions.shape[k] > x.shape[k] for k in range(x.ndim) if k != axis):
@@ -48,7 +45,7 @@ def gather(x: Operand, /, dim: int, index: Operand) -> DifferentiableField:
 
 
 class SparseParameter(Parameter):
-    """A table whose gradient, in a training step, is `touched`: only the rows that were looked up."""
+    """An embedding table whose gradient in a training step is `touched`, which has only the rows looked up."""
 
     sparse = True
     touched: Rows
@@ -68,7 +65,7 @@ class SparseParameter(Parameter):
 
 
 def _as_rows(gradient: Array | Rows) -> Rows:
-    """Any other op, such as an output layer that is tied to the table, touches all of it."""
+    """Turns a dense gradient into rows. It comes from another op, such as an output layer tied to the table."""
     return (
         gradient if isinstance(gradient, Rows) else Rows(np.arange(len(gradient)), np.array(gradient, FLOAT, order="C"))
     )
@@ -76,7 +73,7 @@ def _as_rows(gradient: Array | Rows) -> Rows:
 
 @traced
 def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) -> DifferentiableField:
-    """The rows of `weight` with these ids. Row `padding_idx` is not learned."""
+    """Returns the rows of `weight` that have these ids. Row `padding_idx` is not learned."""
     table = as_field(weight)
     if table.ndim != 2:
         raise ShapeError(f"An embedding table has the shape (ids, features), but got {table.shape}.")
@@ -103,7 +100,7 @@ def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) 
 
 @traced
 def sum_by_bag(x: DifferentiableField, bags: Array, count: int) -> DifferentiableField:
-    """Row `b` of the result is the sum of the rows of `x` whose entry in `bags` is `b`."""
+    """Sums the rows of `x` into `count` bags. Row `i` goes into bag `bags[i]`."""
 
     def summed(rows: Array) -> Array:
         sums = np.zeros((count, rows.shape[1]), rows.dtype)
@@ -126,7 +123,7 @@ def checked_ids(values: Array, count: int) -> Array:
         if inexact.any():
             raise ValueError(f"Got the id {values[inexact][0]}, which is not exactly whole. Store ids as integers.")
     ids = values.astype(np.int64, copy=False)
-    if ids.size and ids.view(np.uint64).max() >= count:  # Unsigned, a negative id is too large.
+    if ids.size and ids.view(np.uint64).max() >= count:  # Read as unsigned, a negative id is too large.
         outside = values[(values < 0) | (values >= count)][0]
         raise ValueError(f"Got the id {outside}, but there are {count} entries, so ids run from 0 to {count - 1}.")
     return ids

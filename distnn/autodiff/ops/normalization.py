@@ -1,7 +1,4 @@
-"""Normalisation within each row, which needs no running statistics.
-
-Batch normalisation (Ioffe and Szegedy, 2015), fused with the sum and the ReLU that often follow it.
-"""
+"""Batch, layer and group normalisation. Batch norm is fused with the residual and the ReLU that often follow it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -43,10 +40,10 @@ def batch_norm(
     residual: DifferentiableField | None = None,
     relu: bool = False,
 ) -> DifferentiableField:
-    """Normalise each channel of (N, C), (N, C, L) or (N, C, H, W); then add `residual`; then take the ReLU.
+    """Normalises each channel of (N, C), (N, C, L) or (N, C, H, W), adds `residual`, and applies a ReLU if `relu`.
 
-    Training uses the batch's statistics and moves the running ones towards them, in place. A batch with fewer than two
-    values per channel has no statistics, so it uses the running ones and leaves them alone.
+    Training uses the batch's statistics, and updates the running ones in place (Ioffe and Szegedy, 2015). A batch with
+    fewer than two values per channel has no statistics, so it uses the running ones and leaves them alone.
     """
     x, w, b = as_field(input), optional_field(weight), optional_field(bias)
     _check_shapes(x, residual, running_mean, running_var, w, b)
@@ -70,13 +67,13 @@ def batch_norm(
     y = kernels.normalize(images, affine, None if residual is None else residual.forward, relu)
 
     def through_normalization(gradient: Array, relu: bool, wanted: bool) -> Sequence[Array | None]:
-        gates = relu and residual is None
+        recomputes_relu = relu and residual is None
         passed, total, weighted = kernels.gradient_sums(
-            images, y if relu and not gates else None, gradient, affine, gates
+            images, y if relu and not recomputes_relu else None, gradient, affine, recomputes_relu
         )
         share = -scale / max(count, 1) * uses_batch
         correction = share * weighted * inverse_deviation**2, share * total
-        x_gradient = kernels.input_gradient(images, passed, affine, gates, *correction) if wanted else None
+        x_gradient = kernels.input_gradient(images, passed, affine, recomputes_relu, *correction) if wanted else None
         return x_gradient, (weighted * inverse_deviation).astype(y.dtype), total.astype(y.dtype), passed
 
     jacobians: Sequence[Callable[[Array], Any]] = (

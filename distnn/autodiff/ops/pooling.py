@@ -1,7 +1,4 @@
-"""Pooling to a given output size. Window i of n covers floor(i * size / n) up to ceil((i + 1) * size / n).
-
-Pooling ops, with PyTorch's arguments.
-"""
+"""Pooling ops, with PyTorch's arguments. The adaptive ones take the size of their output instead of a window."""
 
 import functools
 from collections.abc import Sequence
@@ -34,11 +31,11 @@ def max_pool2d(
     *,
     relu: bool = False,
 ) -> DifferentiableField:
-    """With `relu`, the same as a ReLU before or after it."""
+    """Takes the maximum of each window. With `relu`, the result is the same as with a ReLU before or after it."""
     x, floor = as_field(input), 0.0 if relu else -np.inf
     if x.ndim == 3:
         return through_axis(lambda x: max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode, relu=relu), x, 0)
-    window = _fitted(pooling_window(kernel_size, stride, padding, dilation), x.shape, ceil_mode)
+    window = _window_for_input(pooling_window(kernel_size, stride, padding, dilation), x.shape, ceil_mode)
     images = as_float(x.forward)
     y = pooling.max_pool(images, window, floor)
     port = GradientPort(
@@ -63,7 +60,7 @@ def avg_pool2d(
     if x.ndim == 3:
         settings = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
         return through_axis(lambda x: avg_pool2d(x, *settings), x, 0)
-    window = _fitted(pooling_window(kernel_size, stride, padding), x.shape, ceil_mode)
+    window = _window_for_input(pooling_window(kernel_size, stride, padding), x.shape, ceil_mode)
     counts = window_counts(window, x.shape[2:], count_include_pad)
     scales = 1 / (counts if divisor_override is None else np.full_like(counts, divisor_override))
     shape, order = x.shape, image_order(x.forward)
@@ -78,7 +75,7 @@ def avg_pool2d(
 
 
 def global_avg_pool(input: Operand) -> DifferentiableField:
-    """(N, C, H, W) to (N, C, 1, 1)."""
+    """Averages each channel of (N, C, H, W), which gives (N, C, 1, 1)."""
     x = as_field(input)
     return avg_pool2d(x, x.shape[-2:])
 
@@ -132,14 +129,14 @@ def _as_image_settings(kernel_size: Size, stride: Size | None, padding: Size) ->
 
 
 @functools.lru_cache(1024)
-def _fitted(window: Window, shape: tuple[int, ...], ceil_mode: bool) -> Window:
+def _window_for_input(window: Window, shape: tuple[int, ...], ceil_mode: bool) -> Window:
     window = with_ceiling(window, ceil_mode)
     check_images(shape, None, window)
     return window
 
 
 def with_ceiling(window: Window, ceil_mode: bool) -> Window:
-    """With `ceil_mode`, pad the far side for one more window, if that starts inside the image."""
+    """Pads the far side for one more window, if `ceil_mode` is set and that window starts inside the image."""
     if ceil_mode:
         down, across = (
             (before, max(after, min(after + step - 1, spacing * (taps - 1))))
@@ -151,7 +148,7 @@ def with_ceiling(window: Window, ceil_mode: bool) -> Window:
 
 @functools.lru_cache(256)
 def window_counts(window: Window, size: tuple[int, ...], count_include_pad: bool) -> Array:
-    """How many values each window averages. What `ceil_mode` adds to the padding never counts."""
+    """Returns how many values each window averages. The padding that `ceil_mode` adds never counts."""
     counts = []
     for length, outputs, taps, step, (padding, _), _ in zip(size, window.output_size(size), *window):
         starts, margin = np.arange(outputs) * step - padding, padding * count_include_pad
@@ -162,13 +159,13 @@ def window_counts(window: Window, size: tuple[int, ...], count_include_pad: bool
 @traced
 def adaptive_avg_pool1d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
-    return _means(x, -1, *_counts(x, output_size, 1))
+    return _means(x, -1, *_output_counts(x, output_size, 1))
 
 
 @traced
 def adaptive_avg_pool2d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
-    rows, columns = _counts(x, output_size, 2)
+    rows, columns = _output_counts(x, output_size, 2)
     if rows == columns == 1:
         return global_avg_pool(x)
     return _means(_means(x, -1, columns), -2, rows)
@@ -177,19 +174,19 @@ def adaptive_avg_pool2d(x: Operand, /, output_size: OutputSize) -> Differentiabl
 @traced
 def adaptive_max_pool1d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
-    return _maxima(x, *_counts(x, output_size, 1))
+    return _maxima(x, *_output_counts(x, output_size, 1))
 
 
 @traced
 def adaptive_max_pool2d(x: Operand, /, output_size: OutputSize) -> DifferentiableField:
     x = as_field(x)
-    rows, columns = _counts(x, output_size, 2)
+    rows, columns = _output_counts(x, output_size, 2)
     # Along rows first, so that a tie goes to the first element in reading order, as in PyTorch.
     return _maxima(_maxima(x, columns).transpose(-1, -2), rows).transpose(-1, -2)
 
 
 def output_sizes(output_size: OutputSize, axes: int) -> tuple[int | None, ...]:
-    """One size for each pooled axis. None keeps the input's."""
+    """Returns one size for each pooled axis. None stands for the input's size."""
     sizes = tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * axes
     if len(sizes) != axes or not all(
         size is None or (isinstance(size, int | np.integer) and size > 0) for size in sizes
@@ -198,34 +195,33 @@ def output_sizes(output_size: OutputSize, axes: int) -> tuple[int | None, ...]:
     return sizes
 
 
-def _counts(x: DifferentiableField, output_size: OutputSize, axes: int) -> list[int]:
+def _output_counts(x: DifferentiableField, output_size: OutputSize, axes: int) -> list[int]:
     if x.ndim - axes not in (1, 2) or 0 in x.shape[-axes:]:
         raise ShapeError(f"Expected an input of shape (N, C, {'L' if axes == 1 else 'H, W'}), but got {x.shape}.")
     return [count or size for count, size in zip(output_sizes(output_size, axes), x.shape[-axes:])]
 
 
 def _windows(size: int, count: int) -> tuple[Array, Array]:
-    """The starts and stops, as columns."""
+    """Returns starts and stops as columns. Window i spans floor(i * size / count) to ceil((i + 1) * size / count)."""
     edges = np.arange(count + 1)[:, None] * size
     return edges[:-1] // count, -(-edges[1:] // count)
 
 
 def _means(x: DifferentiableField, axis: int, count: int) -> DifferentiableField:
-    """Along the last axis, or the one before it."""
+    """Averages `count` adaptive windows along the last axis, or the one before it."""
     starts, stops = _windows(x.shape[axis], count)
     if np.isfinite(x.forward).all():  # The product is faster, but its zeros would carry a NaN to every window.
         places = np.arange(x.shape[axis])
         shares = ((starts <= places) & (places < stops)) / (stops - starts)
         return matmul(x, shares.T) if axis == -1 else matmul(shares, x)
     last = x.transpose(axis, -1)
-    return stack([last[..., start:stop].mean(-1) for start, stop in zip(starts.flat, stops.flat)], -1).transpose(
-        axis, -1
-    )
+    means = [last[..., start:stop].mean(-1) for start, stop in zip(starts.flat, stops.flat)]
+    return stack(means, -1).transpose(axis, -1)
 
 
 def window_members(size: int, count: int) -> Array:
     starts, stops = _windows(size, count)
-    return np.minimum(starts + np.arange((stops - starts).max()), stops - 1)  # a short window repeats its last
+    return np.minimum(starts + np.arange((stops - starts).max()), stops - 1)  # Short windows repeat an index.
 
 
 def _maxima(x: DifferentiableField, count: int) -> DifferentiableField:

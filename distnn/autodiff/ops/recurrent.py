@@ -1,4 +1,4 @@
-"""One direction of one LSTM or GRU layer, as one op."""
+"""The op that runs one direction of one LSTM or GRU layer over all time steps."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -32,10 +32,10 @@ def recurrent(
     lengths: Operand | None,
     reverse: bool,
 ) -> tuple[DifferentiableField, ...]:
-    """The outputs (T, N, units) for `x` (T, N, features), then each part of the final state, (N, units).
+    """Returns the outputs (T, N, units) for `x` (T, N, features), then each part of the final state, (N, units).
 
-    `state` is (h, c) for an "lstm" and (h,) for a "gru", and by default zeros. A row ends after its length in steps:
-    its later outputs are zeros, its state is final there, and `reverse` starts from there.
+    `state` is (h, c) for an "lstm" and (h,) for a "gru", and defaults to zeros. A row ends after its entry in
+    `lengths`: its later outputs are zeros, its final state is taken there, and `reverse` starts from there.
     """
     x, units, parts = as_field(x), weight_hh.shape[-1], STATES[cell]
     (steps, rows, features), width = x.shape, GATES[cell] * units
@@ -77,19 +77,19 @@ def _checked_lengths(lengths: Operand | None, steps: int, rows: int) -> Array:
 
 
 def _unrolled(x: Any, start: Any, *weights: Any, ends: Array, reverse: bool) -> DifferentiableField:
-    """The definition, in simple ops: the outputs, then the final state."""
+    """Computes the same in simple ops, as the reference. It stacks the outputs and then the final state."""
     (weight_ih, weight_hh, bias_ih, bias_hh), (parts, rows, units) = weights, start.shape
     state, outputs = [start[part] for part in range(parts)], {}
     for time in reversed(range(len(x))) if reverse else range(len(x)):
-        given = linear(x[time], weight_ih, bias_ih).reshape(rows, len(weight_hh) // units, units)
-        mixed = linear(state[0], weight_hh, bias_hh).reshape(given.shape)
-        total = given + mixed
+        from_input = linear(x[time], weight_ih, bias_ih).reshape(rows, len(weight_hh) // units, units)
+        from_state = linear(state[0], weight_hh, bias_hh).reshape(from_input.shape)
+        total = from_input + from_state
         gates = total.sigmoid()
         if parts == 2:
             memory = gates[:, 1] * state[1] + gates[:, 0] * total[:, 2].tanh()
             new = [gates[:, 3] * memory.tanh(), memory]
         else:
-            candidate = (given[:, 2] + gates[:, 0] * mixed[:, 2]).tanh()
+            candidate = (from_input[:, 2] + gates[:, 0] * from_state[:, 2]).tanh()
             new = [candidate + gates[:, 1] * (state[0] - candidate)]
         is_running = (time < ends)[:, None]
         state = [where(is_running, after, before) for after, before in zip(new, state)]

@@ -32,7 +32,7 @@ def mean(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> Differentiab
 
 @traced
 def var(x: Operand, /, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> DifferentiableField:
-    """The sum of squared deviations over `count - correction`."""
+    """Returns the sum of squared deviations, divided by `count - correction`."""
     a = floats_of(x)
     axes = axes_of(a.shape, dim)
     freedom = a.dtype.type(max(math.prod(a.shape[axis] for axis in axes) - correction, 0))
@@ -43,13 +43,13 @@ def var(x: Operand, /, dim: Dims = None, *, correction: int = 1, keepdim: bool =
 
 @traced
 def amax(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
-    """The largest value. Ties share its gradient equally."""
+    """Returns the largest value. Ties share its gradient equally."""
     return _extreme(np.max, as_field(x), dim, keepdim)
 
 
 @traced
 def amin(x: Operand, /, dim: Dims = None, keepdim: bool = False) -> DifferentiableField:
-    """The smallest value. Ties share its gradient equally."""
+    """Returns the smallest value. Ties share its gradient equally."""
     return _extreme(np.min, as_field(x), dim, keepdim)
 
 
@@ -82,7 +82,7 @@ def _extreme(pick: Callable[..., Array], x: DifferentiableField, dim: Dims, keep
 def _reduced(
     x: Operand, y: Array, axes: tuple[int, ...], keepdim: bool, slope: Callable[[], Array | float]
 ) -> DifferentiableField:
-    """`y` still has the reduced axes, and `slope` gives its derivative by each element of `x`."""
+    """Returns a reduction's field. `y` still has the reduced axes, and `slope` is its derivative by each element."""
     field = as_field(x)
     port = GradientPort(
         field,

@@ -14,7 +14,7 @@ from distnn.kernels.memory import Array
 
 
 def axis_of(shape: tuple[int, ...], dim: int, added: int = 0) -> int:
-    """`dim` counted from the front, in a result that has `added` more axes than `shape`."""
+    """Returns `dim` counted from the front, in a result that has `added` more axes than `shape`."""
     count = len(shape) + added
     if not -count <= dim < count:
         raise ShapeError(f"dim={dim} is out of range for an input of shape {shape}.")
@@ -23,7 +23,7 @@ def axis_of(shape: tuple[int, ...], dim: int, added: int = 0) -> int:
 
 @traced
 def reshape(x: Operand, /, *shape: Any) -> DifferentiableField:
-    """Takes the sizes one by one or as a tuple. One of them may be -1."""
+    """Gives `x` a new shape, from sizes that are passed one by one or as a tuple. One of them may be -1."""
     x = as_field(x)
     try:
         y = x.forward.reshape(*shape)
@@ -80,7 +80,7 @@ def transpose(x: Operand, /, dim0: int, dim1: int) -> DifferentiableField:
 
 @traced
 def cat(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
-    """Joins fields along an axis that they have. The ports are named "0", "1" and so on."""
+    """Joins fields along an existing axis. The ports are named "0", "1" and so on."""
     arrays = _joinable(fields, "cat")
     axis = axis_of(arrays[0].shape, dim)
     if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:

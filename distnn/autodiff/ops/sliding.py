@@ -1,4 +1,4 @@
-"""Reads and checks the arguments of ops that slide a window over images."""
+"""Reads and checks the arguments of convolution and pooling, which both slide a window over images."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ Size = int | Sequence[int]
 
 
 def sizes(value: Size, name: str, least: int, axes: int = 2) -> tuple[int, ...]:
-    """One whole number of at least `least` for each axis."""
+    """Returns one whole number of at least `least` for each axis. A single number stands for all axes."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) not in (1, axes) or not all(isinstance(v, (int, np.integer)) and v >= least for v in values):
         raise ValueError(f"{name} must be a whole number of at least {least}, or {axes} of them, not {value!r}.")
@@ -61,7 +61,7 @@ def check_images(shape: tuple[int, ...], channels: int | None, window: Window | 
 def through_axis(
     op: Callable[[DifferentiableField], DifferentiableField], x: DifferentiableField, axis: int
 ) -> DifferentiableField:
-    """Apply `op` to `x` with an axis of length 1 put in: a single image as a batch, or a sequence as an image."""
+    """Applies `op` to `x` with an extra axis of length 1, to treat one image as a batch or a sequence as an image."""
     return without_axis(op(with_axis(x, axis)), axis)
 
 

@@ -8,7 +8,7 @@ from distnn.nn.module import Module
 
 
 class ReLU(Module):
-    """`max(x, 0)`."""
+    """Computes `max(x, 0)`."""
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
@@ -18,7 +18,7 @@ class ReLU(Module):
 
 
 class LeakyReLU(Module):
-    """`x` above 0, and `negative_slope * x` below."""
+    """Computes `x` above 0, and `negative_slope * x` below."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class LeakyReLU(Module):
 
 
 class ELU(Module):
-    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+    """Computes `x` above 0, and `alpha * (exp(x) - 1)` below."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class ELU(Module):
 
 
 class GELU(Module):
-    """`x` times the normal distribution function of `x`, or times its approximation by "tanh"."""
+    """Multiplies `x` by the normal distribution function of `x`, or by that function's approximation with "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class GELU(Module):
 
 
 class SiLU(Module):
-    """`x * sigmoid(x)`."""
+    """Computes `x * sigmoid(x)`."""
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class SiLU(Module):
 
 
 class Softplus(Module):
-    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
+    """Computes `log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` is above `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
@@ -73,21 +73,21 @@ class Softplus(Module):
 
 
 class Tanh(Module):
-    """The hyperbolic tangent."""
+    """Computes the hyperbolic tangent."""
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return activations.tanh(x)
 
 
 class Sigmoid(Module):
-    """`1 / (1 + exp(-x))`."""
+    """Computes `1 / (1 + exp(-x))`."""
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return activations.sigmoid(x)
 
 
 class Softmax(Module):
-    """Probabilities along `dim`, by default the class axis."""
+    """Turns scores into probabilities along `dim`, which defaults to the class axis."""
 
     def __init__(self, dim: int = 1) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
-    """Log-probabilities along `dim`, by default the class axis."""
+    """Turns scores into log-probabilities along `dim`, which defaults to the class axis."""
 
     def __init__(self, dim: int = 1) -> None:
         super().__init__()

@@ -25,11 +25,11 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
 ) -> DifferentiableField:
-    """For inputs of shape (N, heads, positions, features), or with no heads. Here True in a mask means "attend"."""
+    """Attends over (N, heads, positions, features), or that without heads. Here True in a mask means "attend"."""
     q, k, v = fields = [as_field(each) for each in (query, key, value)]
     if not q.ndim == k.ndim == v.ndim in (3, 4):
         raise ShapeError(f"Expected inputs with three axes each, or four, but got {[each.shape for each in fields]}.")
-    bias = None if attn_mask is None else _additive(attn_mask, "attn_mask", true_attends=True)
+    bias = None if attn_mask is None else _additive_mask(attn_mask, "attn_mask", true_attends=True)
     while bias is not None and bias.ndim < q.ndim:
         bias = bias.unsqueeze(0)
     if q.ndim == 3:
@@ -41,7 +41,7 @@ def scaled_dot_product_attention(
 
 
 class MultiheadAttention(Module):
-    """Attention over (T, N, features), or (N, T, features) with `batch_first`, which a fit needs.
+    """Attends over (T, N, features), or (N, T, features) with `batch_first`, which a fit needs.
 
     It returns the output and the weights. In a mask True means "do not attend", and floats are added to the scores.
     `key_padding_mask` is (N, keys), and `attn_mask` (queries, keys) or (N * num_heads, queries, keys).
@@ -96,11 +96,9 @@ class MultiheadAttention(Module):
         return y, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
 
     def _heads(self, x: DifferentiableField, index: int) -> DifferentiableField:
-        """The query (0), key (1) or value (2), projected, as (N, heads, positions, features)."""
-        width, rows = (
-            (self.embed_dim, self.kdim, self.vdim)[index],
-            slice(index * self.embed_dim, (index + 1) * self.embed_dim),
-        )
+        """Projects the query (0), key (1) or value (2), and returns it as (N, heads, positions, features)."""
+        width = (self.embed_dim, self.kdim, self.vdim)[index]
+        rows = slice(index * self.embed_dim, (index + 1) * self.embed_dim)
         if x.ndim != 3 or x.shape[2] != width:
             name, axes = ("query", "key", "value")[index], "N, T" if self.batch_first else "T, N"
             raise ShapeError(f"Expected a {name} of shape ({axes}, {width}), but got {x.shape}.")
@@ -115,12 +113,15 @@ class MultiheadAttention(Module):
     ) -> DifferentiableField | None:
         bias = None
         if attn_mask is not None:
-            bias, shapes = _additive(attn_mask, "attn_mask"), ((queries, keys), (rows * self.num_heads, queries, keys))
+            bias, shapes = (
+                _additive_mask(attn_mask, "attn_mask"),
+                ((queries, keys), (rows * self.num_heads, queries, keys)),
+            )
             if bias.shape not in shapes:
                 raise ShapeError(f"Expected an attn_mask of shape {shapes[0]} or {shapes[1]}, but got {bias.shape}.")
             bias = bias.unflatten(0, (1, 1, queries) if bias.ndim == 2 else (rows, self.num_heads))
         if key_padding_mask is not None:
-            padding = _additive(key_padding_mask, "key_padding_mask")
+            padding = _additive_mask(key_padding_mask, "key_padding_mask")
             if padding.shape != (rows, keys):
                 hint = "" if self.batch_first else " Is batch_first=True missing?"
                 raise ShapeError(f"Expected a key_padding_mask of shape {(rows, keys)}, but got {padding.shape}.{hint}")
@@ -129,7 +130,7 @@ class MultiheadAttention(Module):
         return bias
 
 
-def _additive(mask: Operand, name: str, true_attends: bool = False) -> DifferentiableField:
+def _additive_mask(mask: Operand, name: str, true_attends: bool = False) -> DifferentiableField:
     field = as_field(mask)
     if field.dtype.kind == "b":
         return where(field, 0.0, -math.inf) if true_attends else where(field, -math.inf, 0.0)

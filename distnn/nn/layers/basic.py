@@ -1,7 +1,4 @@
-"""A layer that holds a fixed array.
-
-Layers that leave values as they are.
-"""
+"""Layers that do no arithmetic: they pass on, reshape or hold values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +21,7 @@ class Identity(Module):
 
 
 class Flatten(Module):
-    """Merges the axes from `start_dim` to `end_dim`: by default, all but the batch's."""
+    """Merges the axes from `start_dim` to `end_dim`. By default these are all but the batch axis."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__()
@@ -32,7 +29,7 @@ class Flatten(Module):
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         if x.ndim == 2 and (self.start_dim, self.end_dim) == (1, -1):
-            return x  # sparse rows stay sparse
+            return x  # Sparse rows stay sparse.
         return flatten(x, self.start_dim, self.end_dim)
 
 
@@ -48,9 +45,9 @@ class Unflatten(Module):
 
 
 class Constant(Module):
-    """Ignores its inputs and returns `value`, which a fit broadcasts apart from the model.
+    """Ignores its inputs and returns `value`, which a fit broadcasts separately from the model.
 
-    The value travels under `name`, or under the layer's path in the model if it has none.
+    The value is broadcast under `name`, or under the layer's path in the model if it has no name.
     """
 
     def __init__(self, value: ArrayLike, name: str | None = None) -> None:

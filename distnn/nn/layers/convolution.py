@@ -12,7 +12,7 @@ from distnn.nn.module import Module
 
 
 class Convolution(Module):
-    """What the convolution layers have in common."""
+    """The base of the convolution layers. It checks their arguments and makes their weights."""
 
     _axes = 2
     _is_transposed = False
@@ -56,7 +56,7 @@ class Convolution(Module):
 
 
 class Conv1d(Convolution):
-    """Cross-correlation of (N, in_channels, L) with learned kernels."""
+    """Cross-correlates (N, in_channels, L) with learned kernels."""
 
     _axes = 1
 
@@ -66,7 +66,7 @@ class Conv1d(Convolution):
 
 
 class Conv2d(Convolution):
-    """Cross-correlation of (N, in_channels, H, W) with learned kernels."""
+    """Cross-correlates (N, in_channels, H, W) with learned kernels."""
 
     def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
         return self.convolve(x, self.weight, self.bias, relu)
@@ -74,13 +74,13 @@ class Conv2d(Convolution):
     def convolve(
         self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None, relu: bool
     ) -> DifferentiableField:
-        """This layer's convolution, with other weights."""
+        """Applies this layer's convolution with the given weight and bias."""
         settings = self.stride, self.padding, self.dilation, self.groups
         return conv2d(x, weight, bias, *settings, relu=relu, scratch=self._scratch)
 
 
 class ConvTranspose2d(Convolution):
-    """The adjoint of `Conv2d`, which enlarges an image by its stride. `output_padding` must be less than the stride."""
+    """Enlarges an image by the stride, as the adjoint of `Conv2d`. `output_padding` must be less than the stride."""
 
     _is_transposed = True
 

@@ -1,4 +1,4 @@
-"""Dropout. In a fit its draws follow from the seed, the step and the replica."""
+"""Dropout, as functions and as layers. In a fit, the seed, step and replica determine its mask."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def dropout(x: Operand, /, p: float = 0.5, training: bool = True) -> Differentia
 
 
 def dropout2d(x: Operand, /, p: float = 0.5, training: bool = True) -> DifferentiableField:
-    """Dropout of whole channels, for an input of shape (N, C, ...)."""
+    """Zeroes whole channels of an (N, C, ...) input with probability `p`, and divides the others by `1 - p`."""
     x = as_field(x)
     if x.ndim < 3:
         raise ShapeError(f"Expected an input of shape (N, C, H, W), but got {x.shape}. For rows, use Dropout.")
@@ -41,7 +41,7 @@ class Dropout(Module):
 
 
 class Dropout2d(Dropout):
-    """Dropout of whole channels."""
+    """In training, zeroes whole channels with probability `p`, and divides the others by `1 - p`."""
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return dropout2d(x, self.p, self.training)

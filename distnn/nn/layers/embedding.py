@@ -1,4 +1,4 @@
-"""Learned tables of vectors."""
+"""Embedding layers, which look ids up in a learned table of vectors."""
 
 import numpy as np
 
@@ -37,9 +37,9 @@ class Embedding(_Table):
 
 
 class EmbeddingBag(_Table):
-    """The "sum", "mean" or "max" of the vectors of each bag of ids. `padding_idx` is left out, and no id gives zeros.
+    """Takes the "sum", "mean" or "max" of the vectors of each bag of ids. It skips `padding_idx`.
 
-    The bags are the rows of a 2-D input, or the stretches of a 1-D one that begin at `offsets`.
+    The bags are the rows of a 2-D input, or the slices of a 1-D one that begin at `offsets`. An empty bag gives zeros.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class EmbeddingBag(_Table):
         counted = (ids != (-1 if self.padding_idx is None else self.padding_idx)).unsqueeze(-1)
         if offsets is None:
             return self._reduce_rows(vectors, counted)
-        return self._reduce_stretches(vectors, counted.forward[:, 0], np.asarray(offsets))
+        return self._reduce_slices(vectors, counted.forward[:, 0], np.asarray(offsets))
 
     def _reduce_rows(self, vectors: DifferentiableField, counted: DifferentiableField) -> DifferentiableField:
         sizes = where(counted, 1.0, 0.0).sum(1)
@@ -82,7 +82,7 @@ class EmbeddingBag(_Table):
         sums = (vectors if self.padding_idx is None else where(counted, vectors, 0.0)).sum(1)
         return sums if self.mode == "sum" else sums / clamp(sizes, 1)
 
-    def _reduce_stretches(self, vectors: DifferentiableField, counted: Array, offsets: Array) -> DifferentiableField:
+    def _reduce_slices(self, vectors: DifferentiableField, counted: Array, offsets: Array) -> DifferentiableField:
         lengths = np.diff(offsets, append=len(counted))
         if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or offsets[:1].any() or (lengths < 0).any():
             raise ValueError(f"offsets must be whole numbers that rise from 0 to at most {len(counted)}: {offsets}.")

@@ -1,7 +1,4 @@
-"""Makes the weights of dense and convolution layers.
-
-The dense layer.
-"""
+"""The dense layer, and the initial weights that it shares with convolution and recurrent layers."""
 
 import math
 
@@ -15,7 +12,7 @@ from distnn.nn.random import generator
 
 
 class Linear(Module):
-    """y = x @ weight.T + bias, from (..., in_features) to (..., out_features). Sparse rows are never made dense."""
+    """Computes `x @ weight.T + bias`, from (..., in_features) to (..., out_features). Sparse rows stay sparse."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
@@ -29,7 +26,7 @@ class Linear(Module):
 
 
 def uniform_parameter(shape: tuple[int, ...], fan_in: int) -> Parameter:
-    """PyTorch's default: uniform within ±1 / sqrt(fan_in)."""
+    """Returns a parameter with PyTorch's default initial values, which are uniform within ±1 / sqrt(fan_in)."""
     values = generator().random(math.prod(shape), FLOAT)
     values -= 0.5
     values *= 2 / math.sqrt(fan_in)

@@ -1,7 +1,4 @@
-"""Layers that normalise each row by itself, so they work alike at any batch size and replica count.
-
-Batch-norm layers.
-"""
+"""Normalisation layers. Unlike batch norm, layer and group norm do not depend on the batch size or replica count."""
 
 from collections.abc import Sequence
 
@@ -58,13 +55,13 @@ class BatchNorm(Module):
 
 
 class BatchNorm1d(BatchNorm):
-    """Batch norm for (N, C) or (N, C, L)."""
+    """Applies batch norm to (N, C) or (N, C, L)."""
 
     _shapes = {2: "(N, {0})", 3: "(N, {0}, L)"}  # noqa: RUF012
 
 
 class BatchNorm2d(BatchNorm):
-    """Batch norm for (N, C, H, W)."""
+    """Applies batch norm to (N, C, H, W)."""
 
     _shapes = {4: "(N, {0}, H, W)"}  # noqa: RUF012
 

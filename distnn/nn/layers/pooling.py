@@ -1,7 +1,4 @@
-"""Pooling layers that take the size of their output. A size of None keeps the input's.
-
-Pooling layers. The stride defaults to the kernel's size.
-"""
+"""Pooling layers. The stride defaults to the kernel's size, and an adaptive `output_size` of None to the input's."""
 
 from distnn.autodiff.field import DifferentiableField
 from distnn.autodiff.ops.pooling import (
@@ -46,21 +43,21 @@ class _MaxPool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
-    """The largest value in each window of (N, C, L)."""
+    """Takes the largest value in each window of (N, C, L)."""
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class MaxPool2d(_MaxPool):
-    """The largest value in each window of (N, C, H, W)."""
+    """Takes the largest value in each window of (N, C, H, W)."""
 
     def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
         return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu)
 
 
 class AvgPool1d(_Pool):
-    """The mean of each window of (N, C, L)."""
+    """Takes the mean of each window of (N, C, L)."""
 
     def __init__(
         self,
@@ -78,7 +75,7 @@ class AvgPool1d(_Pool):
 
 
 class AvgPool2d(_Pool):
-    """The mean of each window of (N, C, H, W)."""
+    """Takes the mean of each window of (N, C, H, W)."""
 
     def __init__(
         self,
@@ -125,7 +122,7 @@ class AdaptiveAvgPool2d(_AdaptivePool):
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
-    """Takes the maxima of (N, C, L) down to (N, C, output_size)."""
+    """Max-pools (N, C, L) down to (N, C, output_size)."""
 
     _axes = 1
 
@@ -134,7 +131,7 @@ class AdaptiveMaxPool1d(_AdaptivePool):
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
-    """Takes the maxima of (N, C, H, W) down to (N, C, *output_size)."""
+    """Max-pools (N, C, H, W) down to (N, C, *output_size)."""
 
     _axes = 2
 

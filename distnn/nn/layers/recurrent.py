@@ -69,7 +69,7 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memory, from (T, N, input_size), or (N, T, input_size) with `batch_first`, which a fit needs.
+    """Runs long short-term memory over (T, N, input_size), or (N, T, input_size) with `batch_first`, which a fit needs.
 
     It returns `output, (h_n, c_n)`. With `lengths`, each row stops at its own end as in PyTorch's packed sequences:
     its later outputs are zeros, its final state is taken there, and the reverse direction starts there.
@@ -87,7 +87,7 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """Gated recurrent units. It is used as `LSTM` is, but its state is one field: it returns `output, h_n`."""
+    """Runs gated recurrent units. It is used like `LSTM`, but its state is one field, so it returns `output, h_n`."""
 
     _cell = "gru"
 

@@ -1,7 +1,4 @@
-"""`Conv2d` with BigDL's constructor, and the sharing of scratch memory between a replica's convolutions.
-
-BigDL's penalties on a layer's weights. For a whole model, an optimizer's `weight_decay` is simpler.
-"""
+"""BigDL's convolution layers with their weight penalties, and `share_convolution`, which pools scratch memory."""
 
 import copy
 from collections.abc import Callable
@@ -24,7 +21,10 @@ M = TypeVar("M", bound=Module)
 
 @dataclass(frozen=True)
 class Regularizer:
-    """The penalty l1 * sum(|w|) + l2 / 2 * sum(w²). Called with weights, it gives its gradient."""
+    """The penalty l1 * sum(|w|) + l2 / 2 * sum(w²). Calling it with weights returns the penalty's gradient.
+
+    To penalise a whole model, an optimizer's `weight_decay` is simpler.
+    """
 
     l1: float = 0.0
     l2: float = 0.0
@@ -33,8 +33,8 @@ class Regularizer:
         return self.l1 * np.sign(weights) + self.l2 * weights
 
 
-def regularized(weight: DifferentiableField, penalty: Penalty | None, scale: float) -> DifferentiableField:
-    """`weight` itself, whose gradient gains that of the penalty and is then multiplied by `scale`."""
+def _regularized(weight: DifferentiableField, penalty: Penalty | None, scale: float) -> DifferentiableField:
+    """Returns `weight` unchanged, but adds the penalty's gradient to its gradient and scales the sum by `scale`."""
     if penalty is None and scale == 1:
         return weight
 
@@ -52,7 +52,7 @@ class SpatialConvolution(Conv2d):
     are float32; a weight may have PyTorch's shape, or BigDL's with the groups first.
     """
 
-    # What a `Conv2d` has when `share_convolution` converts it.
+    # These defaults apply to a `Conv2d` that `share_convolution` has converted.
     name: str | None = None
     propagate_back = True
     w_regularizer: Penalty | None = None
@@ -103,12 +103,12 @@ class SpatialConvolution(Conv2d):
     def convolve(
         self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None, relu: bool
     ) -> DifferentiableField:
-        weight = regularized(weight, self.w_regularizer, self.scale_w)
-        bias = None if bias is None else regularized(bias, self.b_regularizer, self.scale_b)
+        weight = _regularized(weight, self.w_regularizer, self.scale_w)
+        bias = None if bias is None else _regularized(bias, self.b_regularizer, self.scale_b)
         return super().convolve(x if self.propagate_back else x.detach(), weight, bias, relu)
 
     def reset(self) -> None:
-        """Draw new weights, apart from any that the constructor was given, and zero the gradients."""
+        """Draws new weights, except those that the constructor was given, and zeroes the gradients."""
         for parameter, is_kept in (self.weight, self._keeps_weight), (self.bias, self._keeps_bias):
             if parameter is not None and not is_kept:
                 parameter.forward[...] = uniform_parameter(parameter.shape, self.weight.forward[0].size).forward
@@ -132,7 +132,7 @@ class SpatialShareConvolution(SpatialConvolution):
 
     @classmethod
     def from_conv(cls, conv: Conv2d) -> "SpatialShareConvolution":
-        """A new layer with the settings of `conv`, and copies of its weights and gradients."""
+        """Returns a new layer with the settings of `conv`, and copies of its weights and gradients."""
         if not isinstance(conv, Conv2d):
             raise TypeError(f"from_conv takes a Conv2d or a SpatialConvolution, not a {type(conv).__name__}.")
         layer = cls.__new__(cls)
@@ -143,10 +143,10 @@ class SpatialShareConvolution(SpatialConvolution):
 
 
 def share_convolution(model: M) -> M:
-    """Give all of the model's convolutions one new pair of scratch buffers, and return the model.
+    """Gives all of the model's convolutions one new pair of scratch buffers, and returns the model.
 
     Each `Conv2d` and `SpatialConvolution` becomes a `SpatialShareConvolution` in place, so every reference to it, and
-    every tied weight, still holds. No result changes by a bit.
+    every tied weight, still holds. Results stay exactly the same.
     """
     scratch = Scratch()
     for layer in model.modules():

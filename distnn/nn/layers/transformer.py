@@ -18,9 +18,10 @@ _ACTIVATIONS: dict[str, Callable[..., DifferentiableField]] = {"relu": relu, "ge
 
 
 class TransformerEncoderLayer(Module):
-    """Self-attention, then a feed-forward network, each added to its input. Masks are `MultiheadAttention`'s.
+    """Applies self-attention and then a feed-forward network, each with a residual connection.
 
-    Each sum is normalised, or with `norm_first` each branch's input. A fit needs `batch_first`.
+    It normalises each sum, or with `norm_first` each branch's input. Masks are as in `MultiheadAttention`. A fit needs
+    `batch_first`.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class TransformerEncoderLayer(Module):
             y, _ = self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)
             return self.dropout1(y)
 
-        # A sum lies in memory as its left operand does, and a branch has the order that the next layer wants.
+        # The branch goes on the left, as a sum takes its left operand's memory order, and that suits the next layer.
         x = as_field(src)
         if self.norm_first:
             x = attend(self.norm1(x)) + x
@@ -73,7 +74,7 @@ class TransformerEncoderLayer(Module):
 
 
 class TransformerEncoder(Module):
-    """`num_layers` copies of `encoder_layer`, which all start from its weights, and then `norm`."""
+    """Applies `num_layers` copies of `encoder_layer`, which all start from its weights, and then `norm`."""
 
     def __init__(
         self, encoder_layer: Module, num_layers: int, norm: Module | None = None, enable_nested_tensor: bool = True
