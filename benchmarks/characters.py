@@ -13,7 +13,7 @@ import distnn
 from benchmarks import workloads
 from benchmarks.torch_models import TORCH_TEXT_MODELS
 from distnn import nn, optim
-from distnn.data.local import read_rows
+from distnn.data.readers import read_rows
 from examples.char_model import BATCH_SIZE, CLIP_NORM, LEARNING_RATE, MODELS, read_text
 
 

@@ -9,8 +9,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from distnn.data.columns import DataError, Stored, ragged, store
-from distnn.data.ragged import store_steps, varies
+from distnn.data.columns import DataError, Stored, mixed_shapes, store, store_steps, varies
 from distnn.data.readers import READ_BYTES, InputShape, input_shapes
 from distnn.data.summary import Packed, pack
 from distnn.data.values import Values, offsets_of
@@ -167,7 +166,7 @@ def _values(title: str, array: pa.Array) -> Values:
 def _common_length(title: str, lengths: np.ndarray, outer: Sequence[int] = ()) -> int:
     least, greatest = int(lengths.min()), int(lengths.max())
     if least != greatest:
-        raise ragged(title, (*outer, least), (*outer, greatest))
+        raise mixed_shapes(title, (*outer, least), (*outer, greatest))
     return least
 
 

@@ -1,9 +1,14 @@
-"""Checking one column's values, storing them in their one canonical form, and describing them."""
+"""Columns of sequences. A fit pads each batch to its longest row; a prediction runs each row at its own length.
+
+Checking one column's values, storing them in their one canonical form, and describing them.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,7 +18,6 @@ from distnn.data.values import (
     WIDE,
     Values,
     offsets_of,
-    padded,
     row_of_each,
     scale_bytes,
     suits_sparse,
@@ -25,15 +29,28 @@ from distnn.kernels.sparse import SparseRows
 # Pixels are a byte source's records, scaled when a batch is made. Encoded values are bytes for a transform to decode.
 Kind = Literal["float", "integer", "pixels", "encoded"]
 
+ANY_LENGTH = -1  # As the first size of an input_shape, it allows sequences of any length.
+LABEL_PADDING = -100  # The `ignore_index` that losses and metrics have by default.
 RAGGED_FIX = "Pad or trim them all to one shape, or for sequences of any length start input_shape with -1."
 
 _NEGATIVE_ZERO = np.iinfo(np.int32).min  # The bits of -0.0.
 _CHUNK_VALUES = 2**17
 _MAX_ROW_VALUES = 2**31 - 1  # Sparse indices are int32.
+_ROW_TYPES: dict[int, np.dtype] = {ord("f"): np.dtype("<f4"), ord("i"): np.dtype("<i8")}
 
 
 class DataError(ValueError):
     """A fault in the user's rows, which no retry can mend."""
+
+
+@contextmanager
+def plain_errors(name: str = "training") -> Iterator[None]:
+    """Users see a fault in their rows as a ValueError, with no trace of the reader's insides."""
+    try:
+        yield
+    except DataError as error:
+        named = name == "training" or f"{name} data" in str(error)
+        raise ValueError(str(error) if named else f"In the {name} data: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +98,7 @@ class Column:
         if not least.size:  # Empty sequences say nothing of their type or their steps.
             least = replace(least, kind=most.kind, shape=(0, *most.shape[1:]))
         if least.shape[self.is_ragged :] != most.shape[self.is_ragged :]:
-            raise ragged(self.name, self.shape, other.shape)
+            raise mixed_shapes(self.name, self.shape, other.shape)
         kind = most.kind if most.kind == least.kind else "float"
         extremes = extremes_of(np.concatenate([self.extremes, other.extremes]))
         shortest = None if self.shortest is None else min(self.shortest, other.shortest or 0)
@@ -104,7 +121,7 @@ class Column:
 Stored = tuple[Column, Values]
 
 
-def ragged(name: str, *shapes: Sequence[int]) -> DataError:
+def mixed_shapes(name: str, *shapes: Sequence[int]) -> DataError:
     first, second = sorted(map(tuple, shapes))
     return DataError(f"{name} holds rows of shape {first} and of shape {second}. {RAGGED_FIX}")
 
@@ -211,3 +228,77 @@ def _canonical_sparse(name: str, sparse: SparseRows) -> SparseRows:
     kept = values != 0
     offsets = offsets_of(np.bincount(rows[kept], minlength=count))
     return SparseRows(offsets, indices[kept].astype(np.int32), values[kept].astype(np.float32, copy=False), width)
+
+
+def varies(shape: Any) -> bool:
+    """Whether an `input_shape`, of one feature or of several, has rows of any length."""
+    return isinstance(shape, list | tuple) and any(
+        varies(each) or (isinstance(each, int | np.integer) and each == ANY_LENGTH) for each in shape
+    )
+
+
+def store_steps(name: str, steps: np.ndarray, lengths: np.ndarray, shape: Sequence[int] | None) -> Stored:
+    """`steps` has all the rows end to end. A feature has a `shape`, and its rows may come flat."""
+    found = steps.shape[1:] if len(steps) else ()
+    step_shape, sizes = found if shape is None else tuple(shape[1:]), lengths * math.prod(found)
+    step = math.prod(step_shape)
+    if not math.prod(found) or (found and math.prod(found) != step):
+        wanted = "at least one value" if shape is None else f"{step}, as input_shape={tuple(shape)} says"
+        raise DataError(f"{name} holds sequences whose steps have shape {found}, but each needs {wanted}.")
+    if (uneven := sizes[sizes % step != 0]).size:
+        raise DataError(f"{name} holds a row of {uneven[0]} values, which is not whole steps of shape {step_shape}.")
+    values = canonical_numbers(name, steps).ravel()
+    rows, kind = to_rows(values, offsets_of(sizes)), "float" if values.dtype.kind == "f" else "integer"
+    shortest, longest = (int(size) // step for size in (sizes.min(), sizes.max()))
+    return Column(name, kind, (longest, *step_shape), sum(map(len, rows)), extremes_of(values), shortest), rows  # type: ignore[arg-type]
+
+
+def store_sequences(name: str, rows: Iterable[Any], shape: Sequence[int] | None) -> Stored:
+    """From an array or a list for each row."""
+    try:
+        arrays = [np.asanyarray(row) for row in rows]
+    except ValueError:
+        raise DataError(f"{name} holds a row whose steps differ in shape. Only the first axis may vary.") from None
+    if any(not array.ndim or np.ma.is_masked(array) for array in arrays):
+        raise DataError(f"{name} holds a row that is not a sequence of numbers. Give each row as an array or a list.")
+    filled = [array for array in arrays if len(array)] or [np.empty(0)]
+    if other := next((array for array in filled if array.shape[1:] != filled[0].shape[1:]), np.empty(())).shape:
+        raise mixed_shapes(name, filled[0].shape, other)
+    return store_steps(name, np.concatenate(filled), np.array(list(map(len, arrays))), shape)
+
+
+def as_sequences(label: Stored) -> Stored:
+    """Beside a ragged feature every label is stored so, since a few rows cannot tell whether its length varies."""
+    column, values = label
+    if column.is_ragged or column.kind == "encoded":
+        return label
+    length, *step_shape = column.shape or (1,)
+    steps = to_dense(values, column.shape).reshape(-1, *step_shape)
+    return store_steps(column.name, steps, np.full(len(values), length), None)
+
+
+def to_rows(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Cut flat integers or float32 at `offsets`."""
+    floats = values.astype("<f4", copy=False)
+    content = floats.tobytes()
+    rows = np.array([b"f" + content[start:stop] for start, stop in itertools.pairwise((4 * offsets).tolist())], object)
+    if values.dtype.kind != "f":
+        inexact = np.flatnonzero(values != np.minimum(floats, np.float32(2**62)).astype(np.int64))
+        for row in np.unique(np.searchsorted(offsets, inexact, "right") - 1):
+            rows[row] = b"i" + values[offsets[row] : offsets[row + 1]].astype("<i8").tobytes()
+    return rows
+
+
+def sizes_of(rows: np.ndarray) -> np.ndarray:
+    """How many values each row has."""
+    return np.array([(len(row) - 1) // _ROW_TYPES[row[0]].itemsize for row in rows], np.int64)
+
+
+def padded(rows: np.ndarray, step_shape: tuple[int, ...], dtype: type, padding: int) -> np.ndarray:
+    """The rows as (N, steps, *step_shape), with the steps of the longest, and at least one."""
+    step = math.prod(step_shape)
+    matrix: np.ndarray = np.full((len(rows), sizes_of(rows).max(initial=step)), padding, dtype)
+    for target, row in zip(matrix, rows):
+        values = np.frombuffer(row, _ROW_TYPES[row[0]], offset=1)
+        target[: len(values)] = values
+    return matrix.reshape(len(rows), matrix.shape[1] // step, *step_shape)

@@ -13,11 +13,9 @@ import numpy as np
 
 from distnn.data.arrow import Columns, Feature, count_rows, is_binary, name_rows, sequence_lengths
 from distnn.data.batch import MiniBatch, Transform, apply_transforms
-from distnn.data.columns import DataError, Stored
-from distnn.data.local import plain_errors
-from distnn.data.ragged import varies
+from distnn.data.columns import DataError, Stored, plain_errors, sizes_of, varies
 from distnn.data.readers import InputShape, as_values, input_shapes, store_array
-from distnn.data.values import Values, flat, sizes_of, take
+from distnn.data.values import Values, flat, take
 from distnn.nn.module import Module
 from distnn.nn.predicting import by_length, in_chunks
 

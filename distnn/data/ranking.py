@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from distnn.data.blocks import Block, BlockFile, coalesce, join
-from distnn.data.keys import key_range, key_sum, rank_order
+from distnn.data.blocks import Block, BlockFile, coalesce, join, key_range, key_sum, rank_order
 from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary
 
@@ -24,14 +23,14 @@ _USEFUL_BYTES = 2**17  # Blocks are joined until their parts are about this larg
 
 
 @dataclass
-class Survey:
+class KeyCounts:
     """What has been seen of a data set: its summary, and each key range's row count and key sum."""
 
     summary: Summary | None = None
     rows: Counter[int] = field(default_factory=Counter)
     key_sums: Counter[int] = field(default_factory=Counter)
 
-    def merge(self, other: Survey) -> None:
+    def merge(self, other: KeyCounts) -> None:
         if other.summary is not None:
             self._include(other.summary)
         self.rows.update(other.rows)
@@ -55,7 +54,7 @@ class Survey:
 
 
 def deal_range(
-    blocks: Iterable[Block], index: int, ranges: int, survey: Survey, replicas: int, folder: str | None = None
+    blocks: Iterable[Block], index: int, ranges: int, survey: KeyCounts, replicas: int, folder: str | None = None
 ) -> Iterator[Piece]:
     """Sort the rows of one key range, and deal them out.
 

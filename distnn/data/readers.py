@@ -1,18 +1,36 @@
-"""Packing arrays, samples and byte records into blocks."""
+"""Data that one process holds, sharded by the same rule as on Spark.
+
+Packing arrays, samples and byte records into blocks.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from distnn.data.blocks import Block, join, rank_order
 from distnn.data.byte_source import RecordFile
-from distnn.data.columns import RAGGED_FIX, Column, DataError, Stored, ragged, row_shape, store
-from distnn.data.ragged import ANY_LENGTH, store_sequences, varies
+from distnn.data.columns import (
+    ANY_LENGTH,
+    RAGGED_FIX,
+    Column,
+    DataError,
+    Stored,
+    mixed_shapes,
+    plain_errors,
+    row_shape,
+    store,
+    store_sequences,
+    varies,
+)
 from distnn.data.sample import TensorSample, shape_of, stack
-from distnn.data.summary import Packed, mixed_counts, no_rows, pack
+from distnn.data.shards import RowsInMemory, Shard
+from distnn.data.summary import Packed, Summary, finish, mixed_counts, no_rows, pack
 from distnn.data.values import Values
 from distnn.kernels.sparse import SparseRows
 from distnn.nn.predicting import as_rows
@@ -171,10 +189,52 @@ def _stacked(name: str, tensors: Sequence[Any], shape: Shape | None) -> Stored:
         raise DataError(f"{name} holds both bytes and numbers. Give every row the same type.")
     found, *others = set(map(shape_of, tensors))
     if others:
-        raise ragged(name, found, others[0])
+        raise mixed_shapes(name, found, others[0])
     return store(name, stack(tensors), shape if shape is not None or True in encoded else found)
 
 
 def _pixels(name: str, records: np.ndarray, shape: Shape | None) -> Stored:
     shape = row_shape(name, records.shape[1:], shape)
     return Column(name, "pixels", shape), np.ascontiguousarray(records).reshape(len(records), *shape)
+
+
+@dataclass(frozen=True)
+class LocalRows:
+    summary: Summary
+    block: Block
+    order: np.ndarray  # The block's rows by rank.
+
+    def shards(self, replicas: int) -> list[Shard]:
+        """A shard for each replica. They share the rows, and copy none."""
+        return [
+            Shard(self.summary, replica, replicas, RowsInMemory(self.block, self.order[replica::replicas]))
+            for replica in range(replicas)
+        ]
+
+
+def read_rows(data: Any, name: str = "training", input_shape: InputShape = None) -> LocalRows:
+    """Check and rank `(x, y)`, `(x, y, weights)`, `TensorSample`s or a pair of byte sources.
+
+    `x` and `y` are each an array (NumPy's, or SciPy's sparse), or a tuple of them. `name` is for error messages.
+    """
+    with plain_errors(name):
+        packed = list(_pack(data, name, input_shape))
+        if not packed:
+            raise no_rows(name)
+        summaries, blocks = zip(*packed)
+        summary = finish(functools.reduce(Summary.merge, summaries), name)
+    block = join(blocks)
+    return LocalRows(summary, block, rank_order(block.keys))
+
+
+def _pack(data: Any, name: str, input_shape: InputShape) -> Iterable[Packed]:
+    if files := record_files(data, name):
+        return pack_records(files, range(len(files[0])), input_shape)
+    if isinstance(data, tuple | list) and len(data) in (2, 3) and not isinstance(data[0], TensorSample):
+        return [pack_arrays(data, name, input_shape)]
+    if isinstance(data, list | tuple | Iterator):
+        return pack_samples(data, f"the {name} data", input_shape)
+    raise TypeError(
+        f"The {name} data must be (x, y), (x, y, weights), a list of TensorSample or a pair of byte sources, "
+        f"not {type(data).__name__}. SparkTrainer also takes a Spark DataFrame or an RDD of TensorSample."
+    )

@@ -16,11 +16,9 @@ from typing import Any
 import numpy as np
 
 from distnn.data.batch import MiniBatch
-from distnn.data.blocks import Block, join
-from distnn.data.columns import Column, DataError, Stored, with_extremes
-from distnn.data.keys import key_sum, rank_order, row_keys
-from distnn.data.ragged import as_sequences
-from distnn.data.values import LABEL_PADDING, Values, sizes_of, take
+from distnn.data.blocks import Block, join, key_sum, rank_order, row_keys
+from distnn.data.columns import LABEL_PADDING, Column, DataError, Stored, as_sequences, sizes_of, with_extremes
+from distnn.data.values import Values, take
 
 DISTINCT_ROWS = 8
 

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.data.arrow import VECTOR_TYPE, ColumnRoles, Columns, features_of
-from distnn.data.local import plain_errors
+from distnn.data.columns import plain_errors
 from distnn.data.readers import InputShape
 from distnn.data.summary import Packed
 from distnn.tabular.columns import find_columns

@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 from distnn.data.arrow import ColumnRoles
 from distnn.data.batch import Transform
-from distnn.data.local import plain_errors
+from distnn.data.columns import plain_errors
 from distnn.data.predict import predict_columns
 from distnn.data.readers import InputShape
 from distnn.data.values import offsets_of

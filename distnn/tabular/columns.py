@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from xxhash import xxh3_128_hexdigest
 
 from distnn.data.arrow import is_vector, read_vectors
-from distnn.data.columns import DataError, ragged
+from distnn.data.columns import DataError, mixed_shapes
 from distnn.data.values import Values, offsets_of
 from distnn.tabular import text_forms
 
@@ -159,7 +159,7 @@ def vectors(name: str, array: pa.Array) -> tuple[np.ndarray, Values | None]:
     while is_list(array.type) and len(array):
         least, greatest = pc.min_max(array.value_lengths().fill_null(0)).as_py().values()
         if least != greatest:
-            raise ragged(title, (*shape, least), (*shape, greatest))
+            raise mixed_shapes(title, (*shape, least), (*shape, greatest))
         shape, array = [*shape, least], array.flatten()
     return present, (numbers(name, array) if len(array) else np.empty(0)).reshape(rows, math.prod(shape))
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from distnn.data.columns import DataError
-from distnn.data.local import plain_errors
+from distnn.data.columns import DataError, plain_errors
 from distnn.nn.module import Module
 from distnn.tabular.columns import Columns
 from distnn.tabular.encoder import Encoder, PlainColumns

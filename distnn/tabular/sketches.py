@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_intdigest
 
-from distnn.data.columns import ragged
+from distnn.data.columns import mixed_shapes
 from distnn.data.values import Values, to_dense
 from distnn.kernels.sparse import SparseRows
 from distnn.tabular import columns as cells
@@ -149,7 +149,7 @@ class VectorSketch:
             known = other if self.size is None else self
             return VectorSketch(self.name, known.size, known.elements, known.ranges, nulls)
         if self.size != other.size:
-            raise ragged(f"Column '{self.name}'", (self.size,), (other.size,))
+            raise mixed_shapes(f"Column '{self.name}'", (self.size,), (other.size,))
         if self.ranges is None or other.ranges is None:
             elements = tuple(map(NumberSketch.merge, self.elements, other.elements))
             return VectorSketch(self.name, self.size, elements, nulls=nulls)

@@ -18,10 +18,10 @@ from numpy.typing import ArrayLike
 from distnn.autodiff.field import DifferentiableField, consumers, no_gradient, strict_gradients
 from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.batch import MiniBatch, Transform, apply_transforms
-from distnn.data.columns import Column
+from distnn.data.columns import LABEL_PADDING, Column
 from distnn.data.summary import DISTINCT_ROWS, Summary, lengths_of
 from distnn.data.transforms import RandomCrop, RandomHorizontalFlip
-from distnn.data.values import LABEL_PADDING, take
+from distnn.data.values import take
 from distnn.kernels.memory import Array
 from distnn.metrics import Metric
 from distnn.metrics.classes import ClassMetric

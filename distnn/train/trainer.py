@@ -15,9 +15,8 @@ from distnn import storage
 from distnn.arguments import whole_number
 from distnn.callbacks import Callback
 from distnn.data.batch import Transform
-from distnn.data.local import LocalRows, read_rows
 from distnn.data.predict import predict_arrays
-from distnn.data.readers import InputShape
+from distnn.data.readers import InputShape, LocalRows, read_rows
 from distnn.data.shards import Shard
 from distnn.data.summary import Summary
 from distnn.exchange import LocalSum

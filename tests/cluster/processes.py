@@ -12,8 +12,8 @@ from distnn.cluster.backend import TaskFailure
 from distnn.cluster.connected import ConnectedBackend, ExchangeSettings
 from distnn.cluster.coordinator import coordinate
 from distnn.cluster.worker import Task, Unfinished
-from distnn.data.local import read_rows
 from distnn.data.ranking import deal
+from distnn.data.readers import read_rows
 from distnn.data.shards import Piece
 from distnn.exchange import Credentials, Listener
 from distnn.train.config import Resources

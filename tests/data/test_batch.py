@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distnn.data.batch import MiniBatch, RowError, apply_transforms
-from distnn.data.local import read_rows
+from distnn.data.readers import read_rows
 
 X, Y = np.arange(6, dtype=np.float32).reshape(3, 2), np.arange(3)
 ENCODED = [b"\1\0", b"\2\0", b"\3\0"]

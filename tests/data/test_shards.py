@@ -7,9 +7,8 @@ import pytest
 import scipy.sparse
 
 from distnn.data import ranking, shards
-from distnn.data.local import read_rows
-from distnn.data.ranking import Survey, deal_range
-from distnn.data.readers import pack_arrays
+from distnn.data.ranking import KeyCounts, deal_range
+from distnn.data.readers import pack_arrays, read_rows
 from distnn.data.shards import load_shards
 from tests.data.row_checks import contents, epoch
 
@@ -65,9 +64,9 @@ def test_the_order_follows_from_the_seed_and_the_epoch():
 
 
 def sort_externally(x, y, replicas, ranges, again=lambda block: block):
-    total, by_range = Survey(), [[] for _ in range(ranges)]
+    total, by_range = KeyCounts(), [[] for _ in range(ranges)]
     for part in np.array_split(np.random.default_rng(1).permutation(len(y)), 5):
-        survey = Survey()
+        survey = KeyCounts()
         chunks = [pack_arrays((x[rows], y[rows]), "training", None) for rows in np.array_split(part, 4)]
         for index, block in survey.scatter(chunks, ranges):
             by_range[index].append(again(block))

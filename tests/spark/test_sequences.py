@@ -6,7 +6,7 @@ import pytest
 from distnn import manual_seed, nn, optim
 from distnn.data import TensorSample
 from distnn.spark import SparkTrainer
-from tests.data.test_ragged import ANY, TAGS, TOKENS, Tagger, assert_pads_with_one, trainer, with_a_miscounted_row
+from tests.data.test_sequences import ANY, TAGS, TOKENS, Tagger, assert_pads_with_one, trainer, with_a_miscounted_row
 
 OPTIONS = {"batch_size": 10, "replicas": 3, "metrics": ["accuracy"]}
 SCHEMA = "features array<int>, label array<int>"

@@ -12,8 +12,7 @@ from pyspark.sql import DataFrame
 from distnn import nn
 from distnn.callbacks import EarlyStopping
 from distnn.data.arrow import features_of
-from distnn.data.columns import DataError
-from distnn.data.local import plain_errors
+from distnn.data.columns import DataError, plain_errors
 from distnn.models.tabular import TabularNetwork
 from distnn.nn.random import drawing_from
 from distnn.pytorch.module import TorchModule

@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from pyspark.sql.types import DataType, StructField, TimestampNTZType, TimestampType
 
-from distnn.data.local import plain_errors
+from distnn.data.columns import plain_errors
 from distnn.nn.module import Module
 from distnn.spark.columns import columns_of, origin_of
 from distnn.spark.images import as_trained

@@ -12,7 +12,7 @@ from pyspark.ml.param import Param, Params, TypeConverters
 
 from distnn import storage
 from distnn.arguments import whole_number
-from distnn.data.local import plain_errors
+from distnn.data.columns import plain_errors
 from distnn.data.readers import input_shapes
 from distnn.nn.module import Module
 from distnn.tabular import columns as cells

@@ -28,10 +28,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import BinaryType, StructType
 
 from distnn.data.byte_source import RecordFile
-from distnn.data.columns import DataError
-from distnn.data.local import LocalRows, plain_errors, read_rows
-from distnn.data.ranking import SORT_BYTES, Survey, deal, deal_range
-from distnn.data.readers import InputShape, pack_records, pack_samples, record_files
+from distnn.data.columns import DataError, plain_errors
+from distnn.data.ranking import SORT_BYTES, KeyCounts, deal, deal_range
+from distnn.data.readers import InputShape, LocalRows, pack_records, pack_samples, read_rows, record_files
 from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary, finish
 from distnn.spark.columns import EncodedFrame, Selection, columns_of
@@ -208,7 +207,7 @@ class _Sharder:
 
 def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> Addressed:
     """A fault in the rows travels in the survey's place, so that Spark neither retries it nor wraps it in a trace."""
-    task, survey = TaskContext.get(), Survey()
+    task, survey = TaskContext.get(), KeyCounts()
     source = f"partition {task.partitionId() if task else 0} of the {name} data"
     try:
         yield from survey.scatter(read(elements, source=source), ranges)
@@ -218,8 +217,8 @@ def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> A
         yield ranges, survey
 
 
-def _add_surveys(surveys: Iterable[Survey | DataError]) -> list[Survey | DataError]:
-    total, errors = Survey(), []
+def _add_surveys(surveys: Iterable[KeyCounts | DataError]) -> list[KeyCounts | DataError]:
+    total, errors = KeyCounts(), []
     for survey in surveys:
         try:
             if isinstance(survey, DataError):
@@ -230,7 +229,7 @@ def _add_surveys(surveys: Iterable[Survey | DataError]) -> list[Survey | DataErr
     return [min(errors, key=str) if errors else total]
 
 
-def _deal(survey: Survey, replicas: int, index: int, elements: Iterable[Any]) -> Addressed:
+def _deal(survey: KeyCounts, replicas: int, index: int, elements: Iterable[Any]) -> Addressed:
     if index == replicas:
         list(elements)  # A worker that leaves input unread is not reused.
         return ()

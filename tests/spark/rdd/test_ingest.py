@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 
 from distnn.data.batch import RowError, apply_transforms
 from distnn.data.byte_source import ByteDataSource, ByteLabelSource
-from distnn.data.local import read_rows
+from distnn.data.readers import read_rows
 from distnn.data.sample import TensorSample
 from distnn.data.shards import load_shards
 from distnn.kernels.sparse import SparseRows

@@ -6,7 +6,7 @@ import scipy.sparse
 from pyspark.ml.linalg import Vectors
 from xxhash import xxh3_128_digest, xxh3_128_intdigest
 
-from distnn.data.local import read_rows
+from distnn.data.readers import read_rows
 from distnn.data.sample import TensorSample
 from distnn.kernels.sparse import SparseRows
 from tests.data.row_checks import epoch

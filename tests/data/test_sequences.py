@@ -10,7 +10,7 @@ import distnn
 from distnn import nn, optim
 from distnn.data import TensorSample
 from distnn.data.arrow import ColumnRoles, Feature
-from distnn.data.local import read_rows
+from distnn.data.readers import read_rows
 from distnn.interop import TorchModule
 
 _rng = np.random.default_rng(0)
