@@ -59,7 +59,9 @@ def test_the_code_runs(page, spark, tmp_path, monkeypatch):
             subprocess.run(["bash", "-euc", code], check=True, env={**os.environ, "SPARK_LOCAL_IP": "127.0.0.1"})
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_what_a_page_points_to_exists(page):
     text = page.read_text(encoding="utf-8")
     assert all((ROOT / test).exists() for excuse, test, _, _ in BLOCK.findall(text) if excuse == "run by ")

@@ -14,7 +14,6 @@ import math
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -213,8 +212,7 @@ class _Describer:
             while name in self._taken_names:
                 name += "_"
             self._taken_names.add(name)
-        # safetensors ignores strides, and swaps big-endian bytes, which the checksum would take for damage.
-        self.arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        self.arrays[name] = array
         return name
 
 
@@ -232,34 +230,24 @@ _RECORDS = {"slice": slice, "range": range, "regularizer": Regularizer}
 
 
 def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:
-    """The model. The text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
+    """Returns the model that `describe` described. The description may be damaged: call it in `envelope.loading`."""
     rebuilder = _Rebuilder(arrays)
-    with _checking():
-        for description in objects:
-            rebuilder.add(description)
-        model = rebuilder.objects[-1]
-        if not isinstance(model, Module):
-            raise TypeError("it does not end with a Module")
-        for name, array in model._state():
-            if not isinstance(array, np.ndarray):
-                raise TypeError(f"the buffer '{name}' is no array")
+    for description in objects:
+        rebuilder.add(description)
+    model = rebuilder.objects[-1]
+    if not isinstance(model, Module):
+        raise TypeError("it does not end with a Module")
+    for name, array in model._state():
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"the buffer '{name}' is not an array")
     return model
 
 
 def restore_transforms(model: Module, described: Any) -> Module:
     modules, kinds = dict(model.named_modules()), STOCK_TRANSFORMS | {MissingTransform.__name__: MissingTransform}
-    with _checking():
-        for path, transforms in described.items():
-            modules[path].predict_transform = [kinds[each.pop("kind")](**each) for each in transforms]
+    for path, transforms in described.items():
+        modules[path].predict_transform = [kinds[each.pop("kind")](**each) for each in transforms]
     return model
-
-
-@contextmanager
-def _checking() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"its description is malformed ({type(error).__name__}: {str(error)[:200]})") from error
 
 
 class _Rebuilder:

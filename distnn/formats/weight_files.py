@@ -13,12 +13,12 @@ import safetensors
 
 from distnn import storage
 from distnn.extras import require
+from distnn.formats.envelope import loading, read_safetensors, truncated
 from distnn.kernels.memory import Array
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(@(?P<revision>[\w./-]+))?")
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".onnx", ".h5")
 _DTYPES = {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
@@ -39,35 +39,17 @@ def weight_files(path: storage.Location) -> list[storage.Location]:
 
 
 def read_arrays(file: storage.Location, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Array]]:
-    shown = storage.without_credentials(file)
-    with storage.open_file(file) as reader:
+    with storage.open_file(file) as reader, loading(file):
         if reader.read(9)[8:] != b"{":
             raise ValueError(
-                f"'{shown}' is not a safetensors file. PyTorch's .pt, .pth and .bin files are pickles, which distnn "
-                "does not read. Convert one with safetensors.torch.save_file(torch.load(path), new_path)."
+                "it is not a safetensors file. PyTorch's .pt, .pth and .bin files are pickles, which distnn does not "
+                "read. Convert one with safetensors.torch.save_file(torch.load(path), new_path)"
             )
         try:
             tensors = safetensors.deserialize(read_safetensors(reader))
-        except (safetensors.SafetensorError, ValueError) as error:
-            raise ValueError(f"'{shown}' is damaged or truncated ({error}).") from None
+        except safetensors.SafetensorError as error:
+            raise truncated(error) from None
     return ((name, _array(name, tensor)) for name, tensor in sorted(tensors) if is_wanted(name))
-
-
-def read_safetensors(file: Any) -> bytes:
-    """The whole of a seekable file, unless it is longer than its header says: that is a ValueError, and is not read."""
-    file.seek(0)
-    header_bytes = int.from_bytes(file.read(8), "little")
-    try:
-        header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
-        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-        expected = 8 + header_bytes + max(ends, default=0)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ValueError("its header does not describe arrays") from None
-    file.seek(0, os.SEEK_END)
-    if (size := file.tell()) != expected:
-        raise ValueError(f"it has {size:,} bytes, where its header describes {expected:,}")
-    file.seek(0)
-    return file.read()
 
 
 def _array(name: str, tensor: dict[str, Any]) -> Array:

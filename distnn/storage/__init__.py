@@ -17,7 +17,7 @@ from distnn.storage.locations import (
     split,
     without_credentials,
 )
-from distnn.storage.writing import PARTIAL_SUFFIX, write_atomically
+from distnn.storage.writing import PARTIAL_SUFFIX, write_atomically, write_bytes
 
 __all__ = [
     "PARTIAL_SUFFIX",
@@ -37,4 +37,5 @@ __all__ = [
     "split",
     "without_credentials",
     "write_atomically",
+    "write_bytes",
 ]

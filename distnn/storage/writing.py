@@ -100,6 +100,12 @@ def store_of(location: Location) -> tuple[Store, str]:
     return Store(system), path
 
 
+def write_bytes(location: Location, content: bytes) -> None:
+    """Writes a whole file with `write_atomically`."""
+    with write_atomically(location) as file:
+        file.write(content)
+
+
 @contextlib.contextmanager
 def write_atomically(location: Location) -> Iterator[BinaryIO]:
     """A binary writer whose bytes appear at `location` all at once, when the block ends without an error.

@@ -6,22 +6,20 @@ wherever it keeps its own models, and pyarrow reads them without Spark.
 
 from __future__ import annotations
 
-import contextlib
 import io
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from xxhash import xxh3_128_digest
 
 from distnn import storage
 from distnn.data.arrow import features_of
 from distnn.data.batch import Transform
 from distnn.formats import model_file
 from distnn.formats.description import STOCK_TRANSFORMS
+from distnn.formats.envelope import Format, loading, truncated
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 from distnn.tabular.encoder import Encoder, PlainColumns, TableEncoder
@@ -31,11 +29,11 @@ from distnn.tabular.targets import Classes, Quantity
 
 Part = tuple[str, int, bytes]
 
-VERSION = 2
+FORMAT = Format("saved stage", version=2, description_key="stage.json", checksum_key="stage.xxh3")
 FOLDER = "data"
 SCHEMA = pa.schema([("name", pa.string()), ("part", pa.int32()), ("content", pa.binary())])
 
-_DESCRIPTION, _CHECKSUM, _NETWORK = "stage.json", "stage.xxh3", "network.safetensors"
+_NETWORK = "network.safetensors"
 _PART_BYTES = 4 << 20
 _TARGETS = {kind.__name__: kind for kind in (Classes, Quantity)}
 
@@ -68,21 +66,9 @@ def save_stage(stage: FittedStage, path: storage.Location) -> None:
         pq.write_table(table, file)
 
 
-@contextlib.contextmanager
-def loading(path: storage.Location) -> Iterator[None]:
-    """In this block, the text of a ValueError completes the sentence "It cannot be loaded, as ..."."""
-    try:
-        try:
-            yield
-        except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
-            raise ValueError(f"it is damaged ({type(error).__name__}: {str(error)[:200]})") from error
-    except ValueError as error:
-        raise ValueError(f"Cannot load '{storage.without_credentials(path)}', as {str(error).rstrip('.')}.") from error
-
-
 def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
-    files = {_DESCRIPTION: json.dumps({"version": VERSION, **description}, separators=(",", ":")).encode()}
-    files[_CHECKSUM] = xxh3_128_digest(files[_DESCRIPTION])  # The model file has its own.
+    text, checksum = FORMAT.seal(description, {})  # The network's model file has its own checksum.
+    files = {FORMAT.description_key: text.encode(), FORMAT.checksum_key: bytes.fromhex(checksum)}
     if isinstance(network, TorchModule):
         raise TypeError(
             "Cannot save a stage that holds a TorchModule, whose network is code. Save the weights with "
@@ -99,19 +85,14 @@ def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
 
 
 def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
-    """The description, and the network or None."""
+    """Returns the description, and the network or None. Call it inside `loading`."""
     files: dict[str, io.BytesIO] = {}
     for name, _, content in sorted(parts):
         files.setdefault(name, io.BytesIO()).write(content)
-    if _DESCRIPTION not in files:
+    if FORMAT.description_key not in files:
         raise ValueError("it is not one of distnn's stages, or was not saved to the end")
-    description = json.loads(files[_DESCRIPTION].getvalue())
-    if description["version"] not in range(1, VERSION + 1):
-        raise ValueError(
-            f"it has format version {description['version']!r:.20}, and this distnn reads {VERSION}. Upgrade distnn"
-        )
-    if xxh3_128_digest(files[_DESCRIPTION].getvalue()) != files[_CHECKSUM].getvalue():
-        raise ValueError("it is damaged (its checksum does not match)")
+    text, checksum = files[FORMAT.description_key].getvalue(), files[FORMAT.checksum_key].getvalue()
+    description = FORMAT.unseal(text.decode(errors="replace"), checksum.hex(), {})
     if description["version"] == 1:
         _migrate_categories(description.get("encoder", {}).get("encodings", []))
     return description, model_file.from_file(io.BytesIO(files[_NETWORK].getvalue())) if _NETWORK in files else None
@@ -187,5 +168,5 @@ def _rows(content: pa.BufferReader) -> list[Part]:
     try:
         table = pq.ParquetFile(content).read()
     except (pa.ArrowInvalid, OSError) as error:
-        raise ValueError(f"it is damaged ({error})") from None
+        raise truncated(error) from None
     return list(zip(*table.to_pydict().values())) if table.column_names == SCHEMA.names else []

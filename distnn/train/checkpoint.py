@@ -1,28 +1,47 @@
-"""The folder that keeps a run's newest snapshots.
-
-A snapshot as bytes: safetensors, with a versioned JSON description and a checksum in its metadata.
-"""
+"""Writes a run's snapshots as checkpoint files, and keeps the newest of them in a folder."""
 
 import dataclasses
+import functools
+import io
 import json
 import logging
 import re
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from distnn import storage
+from distnn.formats.envelope import Arrays, DamagedError, Format, reporting_damage
 from distnn.train.state import Position, Snapshot, checksum
-
-VERSION = 1
 
 Fingerprint = dict[str, str]
 
+logger = logging.getLogger("distnn")
 
-class DamagedCheckpoint(ValueError):
-    """The bytes are not those that were written."""
+_CHECKPOINT = re.compile(r"step-\d{12}\.safetensors")
+_LEFTOVER = re.compile(r"\.[0-9a-f]{32}" + re.escape(storage.PARTIAL_SUFFIX))
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"A callback's state_dict may hold ndarrays and JSON values, but one holds {value!r}.")
+
+
+def _checksum(text: str, arrays: Arrays) -> str:
+    names = sorted(arrays)
+    layout = json.dumps([(name, arrays[name].dtype.str, arrays[name].shape) for name in names])
+    return checksum((arrays[name] for name in names), text + layout)
+
+
+FORMAT = Format(
+    "checkpoint",
+    version=1,
+    description_key="distnn.checkpoint",
+    checksum_key="checksum",
+    dumps=functools.partial(json.dumps, default=_plain_number),
+    checksum=_checksum,
+)
 
 
 def encode(snapshot: Snapshot, fingerprint: Fingerprint) -> bytes:
@@ -33,46 +52,27 @@ def encode(snapshot: Snapshot, fingerprint: Fingerprint) -> bytes:
     for callback, state in snapshot.callback_states.items():
         arrays |= {f"callbacks/{callback}/{k}": v for k, v in state.items() if isinstance(v, np.ndarray)}
         callback_values[callback] = {k: v for k, v in state.items() if not isinstance(v, np.ndarray)}
-    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}  # safetensors ignores strides.
-    description = json.dumps(
-        {
-            "version": VERSION,
-            "fingerprint": fingerprint,
-            "position": dataclasses.asdict(snapshot.position),
-            "replicas": snapshot.replicas,
-            "records": snapshot.records,
-            "callbacks": callback_values,
-            "seconds": snapshot.seconds,
-        },
-        default=_plain_number,
-    )
-    metadata = {"distnn.checkpoint": description, "checksum": _checksum(arrays, description)}
-    return safetensors.numpy.save(arrays, metadata)
+    description = {
+        "fingerprint": fingerprint,
+        "position": dataclasses.asdict(snapshot.position),
+        "replicas": snapshot.replicas,
+        "records": snapshot.records,
+        "callbacks": callback_values,
+        "seconds": snapshot.seconds,
+    }
+    return FORMAT.to_bytes(description, arrays)
 
 
+@reporting_damage()
 def decode(content: bytes) -> tuple[Snapshot, Fingerprint]:
-    """Raises `DamagedCheckpoint`, or a plain ValueError for a sound file of a later version."""
-    try:
-        arrays = safetensors.numpy.load(content)
-        metadata = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
-        if _checksum(arrays, metadata["distnn.checkpoint"]) != metadata["checksum"]:
-            raise ValueError("its checksum does not match")
-        description = json.loads(metadata["distnn.checkpoint"])
-        if description["version"] == VERSION:
-            return _snapshot(arrays, description), dict(description["fingerprint"])
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedCheckpoint(f"it lacks {error}" if isinstance(error, KeyError) else str(error)) from None
-    raise ValueError(
-        f"it has format version {description['version']}, but this distnn reads version {VERSION}. Upgrade distnn"
-    )
+    """Returns what `encode` was given. Raises `DamagedError`, or a plain ValueError for a file of a later version."""
+    description, arrays = FORMAT.read(io.BytesIO(content))
 
-
-def _snapshot(arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Snapshot:
     def under(prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     extras = under("extras/")
-    return Snapshot(
+    snapshot = Snapshot(
         Position(**description["position"]),
         description["replicas"],
         arrays["weights"],
@@ -82,24 +82,7 @@ def _snapshot(arrays: dict[str, np.ndarray], description: dict[str, Any]) -> Sna
         {name: values | under(f"callbacks/{name}/") for name, values in description["callbacks"].items()},
         description["seconds"],
     )
-
-
-def _checksum(arrays: dict[str, np.ndarray], description: str) -> str:
-    names = sorted(arrays)
-    layout = json.dumps([(name, arrays[name].dtype.str, arrays[name].shape) for name in names])
-    return checksum((arrays[name] for name in names), description + layout)
-
-
-def _plain_number(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"A callback's state_dict may hold ndarrays and JSON values, but one holds {value!r}.")
-
-
-logger = logging.getLogger("distnn")
-
-_CHECKPOINT = re.compile(r"step-\d{12}\.safetensors")
-_LEFTOVER = re.compile(r"\.[0-9a-f]{32}" + re.escape(storage.PARTIAL_SUFFIX))
+    return snapshot, dict(description["fingerprint"])
 
 
 class Checkpoints:
@@ -113,20 +96,18 @@ class Checkpoints:
         self._damaged: set[str] = set()
 
     def load_newest(self) -> tuple[Snapshot, Fingerprint] | None:
-        """The newest sound checkpoint, or None if the folder has none at all."""
+        """Returns the newest undamaged checkpoint, or None if the folder has no checkpoint at all."""
         if storage.is_file(self.folder):
             raise ValueError(f"checkpoint_dir must be a folder, but '{self.name}' is a file.")
         for name in reversed(self._list(_CHECKPOINT)):
-            location = storage.join(self.folder, name)
+            location = storage.join(self.folder, name)  # It shows no credentials.
             try:
                 snapshot, fingerprint = decode(storage.read_bytes(location))
-            except DamagedCheckpoint as damage:
-                logger.warning(
-                    "Skipping the damaged checkpoint '%s': %s.", storage.without_credentials(location), damage
-                )
+            except DamagedError as error:
+                logger.warning("Skipping the damaged checkpoint '%s': %s.", location, error)
                 self._damaged.add(name)
             except ValueError as error:
-                raise ValueError(f"Cannot resume from '{storage.without_credentials(location)}': {error}.") from None
+                raise ValueError(f"Cannot resume from '{location}': {error}.") from None
             else:
                 self._saved = snapshot.position
                 return snapshot, {name: storage.hide_credentials(fact) for name, fact in fingerprint.items()}
@@ -147,10 +128,9 @@ class Checkpoints:
             )
 
     def check_writable(self) -> None:
-        """Fails now, rather than after the first epoch."""
+        """Raises if the folder cannot be written, so that a fit fails before its first epoch."""
         probe = storage.join(self.folder, f".{'0' * 32}{storage.PARTIAL_SUFFIX}")
-        with storage.write_atomically(probe) as file:
-            file.write(b"distnn")
+        storage.write_bytes(probe, b"distnn")
         storage.remove(probe)
 
     def save(self, snapshot: Snapshot, fingerprint: Fingerprint) -> None:
@@ -158,9 +138,7 @@ class Checkpoints:
         if snapshot.position == self._saved:
             return
         name = f"step-{snapshot.position.step:012d}.safetensors"
-        content = encode(snapshot, fingerprint)
-        with storage.write_atomically(storage.join(self.folder, name)) as file:
-            file.write(content)
+        storage.write_bytes(storage.join(self.folder, name), encode(snapshot, fingerprint))
         self._saved = snapshot.position
         self._damaged.discard(name)
         sound = [name for name in self._list(_CHECKPOINT) if name not in self._damaged]

@@ -192,7 +192,7 @@ def test_a_class_from_a_script_is_found_once_it_is_imported(path):
 
 
 def write_description(path, objects, arrays=None, version=1):
-    path.write_bytes(model_file.pack(json.dumps({"version": version, "objects": objects}), arrays or {}))
+    path.write_bytes(model_file.FORMAT.to_bytes({"version": version, "objects": objects}, arrays or {}))
 
 
 @pytest.mark.parametrize("name", ["builtins:dict", "subprocess:Popen", "tabnanny:NannyNag", "distnn.nn:Newer"])
@@ -208,7 +208,7 @@ def test_files_of_other_kinds_are_explained(path):
         (b"", "not a model file"),
         (pickle.dumps(nn.ReLU()), "not a model file"),
         (safetensors.numpy.save({"weight": np.ones(2)}), "load_weights"),
-        (model_file.pack('{"version": 3}', {}), r"version 3.*Upgrade"),
+        (model_file.FORMAT.to_bytes({"version": 3}, {}), r"version 3.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=rf"model.safetensors.*{problem}"):

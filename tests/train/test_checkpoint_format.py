@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,9 @@ import pytest
 import safetensors.numpy
 
 from distnn.callbacks import EarlyStopping
+from distnn.formats.envelope import DamagedError
 from distnn.train import checkpoint
-from distnn.train.checkpoint import DamagedCheckpoint, decode, encode
+from distnn.train.checkpoint import decode, encode
 from tests.train.helpers import rows, trained
 
 # Written by version 1: one epoch of the fit in `test_a_version_1_file_resumes`. Never write it again.
@@ -26,7 +28,7 @@ def test_a_version_1_file_resumes(tmp_path):
 def test_a_later_version_asks_for_an_upgrade_and_is_not_skipped(tmp_path, monkeypatch):
     saved = decode(FIXTURE.read_bytes())
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "VERSION", 2)
+        patch.setattr(checkpoint, "FORMAT", replace(checkpoint.FORMAT, version=2))
         (tmp_path / FIXTURE.name).write_bytes(encode(*saved))
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         trained(rows(), 2, checkpoint_dir=tmp_path)
@@ -42,5 +44,5 @@ def test_no_change_to_a_file_goes_unnoticed():
         changed[place] ^= 1 << rng.integers(8)
         spoiled.append(bytes(changed))
     for each in spoiled:
-        with pytest.raises(DamagedCheckpoint):
+        with pytest.raises(DamagedError):
             decode(each)

@@ -16,9 +16,10 @@ from pyspark.ml.util import DefaultParamsReader, MLReader, MLWriter
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from distnn import storage
+from distnn.formats.envelope import loading
 from distnn.spark.results import HadoopStore, Result, escape_pattern, saving, spark_path
 from distnn.spark.shipping import is_connect
-from distnn.tabular.stage_format import FOLDER, SCHEMA, Part, loading
+from distnn.tabular.stage_format import FOLDER, SCHEMA, Part
 
 logger = logging.getLogger("distnn")
 
