@@ -1,1 +1,1 @@
-"""Writes a network as an ONNX graph: `recording` its ops, `generalizing` over sizes, then translating each op."""
+"""Exports to ONNX: `trace` records the ops, `dynamic_shapes` finds what varies, and `translations` writes nodes."""

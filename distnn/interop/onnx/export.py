@@ -1,4 +1,4 @@
-"""Writes a network as an ONNX file."""
+"""Writes a network, with the transforms that it was trained with, as an ONNX file."""
 
 import os
 from typing import Any
@@ -7,18 +7,19 @@ import numpy as np
 
 from distnn import storage
 from distnn.autodiff.field import constant
-from distnn.data import DecodeImage
+from distnn.data import CenterCrop, DecodeImage, Normalize, Resize
 from distnn.extras import require
 from distnn.interop.onnx.dynamic_shapes import BATCH, LENGTH, Size, generalize
-from distnn.interop.onnx.graph import OPSET, TRANSLATIONS, Graph, Node
+from distnn.interop.onnx.graph import Graph, Node
 from distnn.interop.onnx.trace import Refusal, Trace, trace_probes
-from distnn.interop.onnx.transforms import WithTransforms
+from distnn.interop.onnx.translations import OPSET, TRANSLATIONS
+from distnn.kernels.images import resize
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 from distnn.version import __version__
 
-MAX_INLINE_BYTES = 2000 << 20  # A protocol buffer ends at 2 GiB.
+MAX_INLINE_BYTES = 2000 << 20  # A protocol buffer holds at most 2 GiB.
 _SMALL_BYTES = 1024
 _EXAMPLE_ROWS = 8
 
@@ -45,7 +46,7 @@ def export_onnx(model: Module, example: Any, path: storage.Location, *, dynamic_
     inputs = list(map(_first_rows, columns))
     names = ["input"] if len(inputs) == 1 else [f"input_{place}" for place in range(len(inputs))]
     try:
-        whole = WithTransforms(model) if model.predict_transform else model
+        whole = _WithTransforms(model) if model.predict_transform else model
         trace = generalize(trace_probes(whole, inputs, shapes[0][0], dynamic_length))
         graph = _translate(trace, names, model)
     except Refusal as refusal:
@@ -68,12 +69,11 @@ def export_onnx(model: Module, example: Any, path: storage.Location, *, dynamic_
         producer_name="distnn",
         producer_version=__version__,
     )
-    with storage.write_atomically(path) as file:
-        file.write(file_content.SerializeToString())
+    storage.write_bytes(path, file_content.SerializeToString())
 
 
 def _first_rows(column: Any) -> Array:
-    """With the types that `predict` gives a network."""
+    """Returns the first rows of an example, with the dtype that `predict` would give the network."""
     rows = (column.tocsr() if hasattr(column, "tocsr") else column)[:_EXAMPLE_ROWS]
     array = constant(rows.toarray() if hasattr(rows, "toarray") else rows).forward
     return array.astype(np.int64 if array.dtype.kind in "iu" else np.float32, copy=False)
@@ -114,7 +114,7 @@ def _node(onnx: Any, node: Node) -> Any:
 
 
 def _initializers(onnx: Any, arrays: dict[str, Array], path: storage.Location) -> list[Any]:
-    """Arrays that would not fit in the file go to one beside it."""
+    """Returns the arrays as ONNX tensors. If they would not fit in the file, the large ones go to `path`.data."""
     if sum(array.nbytes for array in arrays.values()) <= MAX_INLINE_BYTES:
         return [onnx.numpy_helper.from_array(array, name) for name, array in arrays.items()]
     beside, tensors = storage.extend(path, ".data"), []
@@ -131,3 +131,42 @@ def _initializers(onnx: Any, arrays: dict[str, Array], path: storage.Location) -
             file.write(np.ascontiguousarray(array).data)
             tensors.append(tensor)
     return tensors
+
+
+class _WithTransforms(Module):
+    """Applies a model's transforms as ops, and then the model. `DecodeImage` is left out, as ONNX cannot decode."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.model = model
+        self.steps = [step for step in model.predict_transform if type(step) is not DecodeImage]
+        if others := [step for step in self.steps if type(step) not in _IN_OPS]:
+            raise Refusal(
+                f"it was trained with the transform {others[0]!r}, which has no translation. To export the network "
+                "alone and apply its transforms yourself, set model.predict_transform = []"
+            )
+
+    def forward(self, x: Any, *others: Any) -> Any:
+        for step in self.steps:
+            # Running the transform on zeros checks the input's shape, and gives the output's.
+            shape = step(np.zeros((1, *x.shape[1:]), np.float32), np.random.default_rng(0)).shape
+            x = _IN_OPS[type(step)](step, x, shape)
+        return self.model(x, *others)
+
+
+def _normalize(step: Normalize, x: Any, shape: tuple[int, ...]) -> Any:
+    mean, std = (np.reshape(values, (-1, *[1] * (x.ndim - 2))) for values in (step.mean, step.std))
+    return (x - mean) / std
+
+
+def _crop(step: CenterCrop, x: Any, shape: tuple[int, ...]) -> Any:
+    return x[step._window(x.shape)]
+
+
+def _resize(step: Resize, x: Any, shape: tuple[int, ...]) -> Any:
+    """Resizes by two matrix products. Resizing is linear along each axis, so a resized identity is its matrix."""
+    (height, width), (new_height, new_width) = x.shape[-2:], shape[-2:]
+    return resize(np.eye(height), (new_height, height)) @ x @ resize(np.eye(width), (width, new_width))
+
+
+_IN_OPS: dict[type, Any] = {Normalize: _normalize, CenterCrop: _crop, Resize: _resize}

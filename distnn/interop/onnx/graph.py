@@ -1,39 +1,14 @@
-"""The nodes and arrays of an ONNX graph, as plain values, and the table of each op's translation."""
+"""Builds the nodes and arrays of an ONNX graph as plain Python values."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from distnn.interop.onnx.dynamic_shapes import Size, Stretched
-from distnn.interop.onnx.trace import Refusal, Value, each_leaf
+from distnn.interop.onnx.trace import Refusal, Value
 from distnn.kernels.memory import Array
-
-OPSET = 18
-
-F = TypeVar("F", bound=Callable[..., Any])
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}
-
-
-def translates(*ops: str) -> Callable[[F], F]:
-    """A translation takes the graph and then the op's arguments, all by position. It names its results."""
-
-    def register(translation: F) -> F:
-        TRANSLATIONS.update(dict.fromkeys(ops, translation))
-        return translation
-
-    return register
-
-
-def fixed(*values: Any) -> None:
-    """Insists that settings or sizes do not vary."""
-
-    def check(leaf: Any) -> None:
-        if isinstance(leaf, Size | Stretched | Value):
-            raise Refusal("needs a fixed size or setting where it has one that varies")
-
-    each_leaf(check, values)
 
 
 class Node(NamedTuple):
