@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import sys
 
 import numpy as np
@@ -154,6 +156,44 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
             load_weights(network(), path)
     with pytest.raises(ImportError, match=r"Hugging Face name.*\[hub\]"):
         load_weights(network(), "owner/name")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A folder that stands for a repository on the Hub, and the folder that its files are downloaded to."""
+    import huggingface_hub
+
+    repository, snapshot = tmp_path / "repository", tmp_path / "c0ffee"
+    repository.mkdir()
+
+    def snapshot_download(name, revision, allow_patterns):
+        assert (name, revision) == ("owner/name", snapshot.name if snapshot.exists() else "v1")
+        for file in huggingface_hub.utils.filter_repo_objects(os.listdir(repository), allow_patterns=allow_patterns):
+            snapshot.mkdir(exist_ok=True)
+            shutil.copy(repository / file, snapshot)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return repository, snapshot
+
+
+@pytest.mark.parametrize("max_shard_size", [100, "1GB"])
+def test_only_the_weights_are_downloaded(theirs, hub, max_shard_size):
+    import huggingface_hub
+
+    repository, snapshot = hub
+    huggingface_hub.save_torch_state_dict(theirs.state_dict(), repository, max_shard_size=max_shard_size)
+    needed = sorted(os.listdir(repository))
+    for other in "pytorch_model.bin", "model.fp16.safetensors", "README.md":
+        (repository / other).touch()
+    assert_same_outputs(load_weights(network(), "owner/name@v1"), theirs)
+    assert sorted(os.listdir(snapshot)) == needed
+
+
+def test_a_repository_without_safetensors_is_named(hub):
+    (hub[0] / "pytorch_model.bin").touch()
+    with pytest.raises(FileNotFoundError, match=r"'owner/name' .* Hub gave no model\.safetensors"):
+        load_weights(network(), "owner/name@v1")
 
 
 def test_a_frozen_backbone_costs_no_backward_pass(monkeypatch):
