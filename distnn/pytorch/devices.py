@@ -1,4 +1,4 @@
-"""Keeps a task's weights, optimizer state and update on its GPU. Only gradients cross, for the exchange."""
+"""Keeps a task's weights, optimizer state and update on its GPU. Only gradients are copied to the host."""
 
 import math
 import os
@@ -11,7 +11,7 @@ import torch
 
 from distnn.kernels.memory import Array
 from distnn.optim.optimizer import Updater
-from distnn.pytorch.fields import TorchParameter
+from distnn.pytorch.op import TorchParameter
 
 _TORCH_NAMES = {"absolute": "abs"}
 
@@ -32,13 +32,13 @@ def choose_device(wanted: str) -> str:
 
 
 def gpu_index(address: str) -> int:
-    """Spark names a GPU as its host does, and CUDA numbers those that the process may see."""
+    """Returns CUDA's index for the GPU that Spark assigned. CUDA counts only the GPUs that the process may see."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return visible.index(address) if address in visible else int(address)
 
 
 class DeviceArray(torch.Tensor):
-    """Takes NumPy's functions, so that the update rules run on it as they are written."""
+    """A tensor that accepts NumPy's ufuncs, so that the optimizers' update rules run on it unchanged."""
 
     def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any, dtype: Any = None) -> torch.Tensor:
         # A number stays on the host, as a tensor without axes, which PyTorch passes to any device's kernel.
@@ -51,6 +51,7 @@ def upload(array: Array, device: str | torch.device) -> DeviceArray:
 
 
 def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> None:
+    """Makes each parameter's tensor a view of its part of `flat`."""
     pieces = flat.as_subclass(torch.Tensor).split([math.prod(parameter.shape) for parameter in parameters])
     for parameter, piece in zip(parameters, pieces):
         order = parameter.order or ()
@@ -59,18 +60,18 @@ def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> None:
 
 
 def forbid_flattening(module: torch.nn.Module) -> None:
-    """On a GPU, `flatten_parameters` moves a recurrent layer's weights to a buffer of cuDNN's, away from the update."""
+    """Disables `flatten_parameters`, which on a GPU would move a recurrent layer's weights out of the flat buffer."""
     for layer in module.modules():
         if isinstance(layer, torch.nn.RNNBase):
             vars(layer)["flatten_parameters"] = _do_nothing
 
 
 def _do_nothing() -> None:
-    """Not a lambda, as Spark pickles trained replicas."""
+    """Replaces a method. It cannot be a lambda, as Spark pickles trained replicas."""
 
 
 class DeviceUpdater(Updater):
-    """Takes over from `updater`, and steps `uploaded` in place of the host's weights."""
+    """Continues from the state of `updater`, but updates the `uploaded` weights instead of the host's."""
 
     def __init__(self, updater: Updater, uploaded: DeviceArray) -> None:
         vars(self).update(vars(updater))

@@ -1,4 +1,4 @@
-"""A PyTorch loss as a sum and a weight."""
+"""Adapts a PyTorch loss to distnn's losses, which give a sum and a weight."""
 
 import copy
 from collections.abc import Sequence
@@ -12,11 +12,10 @@ from distnn import nn
 from distnn.autodiff.field import DifferentiableField, as_field, recording
 from distnn.kernels.memory import Array
 from distnn.nn.loss import FunctionLoss, row_weights
-from distnn.pytorch.calls import replaced, running_on
-from distnn.pytorch.fields import TorchField, to_tensor
+from distnn.pytorch.op import TorchField, replaced, running_on, to_tensor
 
 _FOR_CLASSES = (torch.nn.CrossEntropyLoss, torch.nn.NLLLoss)
-# Their mean is that of the losses of all elements.
+# These losses average over all elements.
 _ELEMENTWISE = (
     *(torch.nn.MSELoss, torch.nn.L1Loss, torch.nn.SmoothL1Loss, torch.nn.HuberLoss),
     *(torch.nn.BCELoss, torch.nn.BCEWithLogitsLoss, torch.nn.PoissonNLLLoss, torch.nn.SoftMarginLoss),
@@ -24,7 +23,7 @@ _ELEMENTWISE = (
 
 
 class TorchLoss(FunctionLoss):
-    """`function(output, *labels)` of tensors, which returns the losses of each row or the batch's mean."""
+    """Wraps `function(output, *labels)`, which takes tensors and returns each row's loss or the batch's mean."""
 
     def __init__(self, function: Any) -> None:
         if isinstance(function, type) or not callable(function):
@@ -56,7 +55,7 @@ class TorchLoss(FunctionLoss):
         with torch.set_grad_enabled(recording.enabled):
             tensors = replaced(output, DifferentiableField, tensor_of)
             device = fields[0].tensor.device
-            targets = [self._fitted(to_tensor(label.forward, device), tensors) for label in labels]
+            targets = [self._as_target(to_tensor(label.forward, device), tensors) for label in labels]
             function = self.function.to(device) if isinstance(self.function, torch.nn.Module) else self.function
             with running_on(device, draws=not self.is_stock):
                 return TorchField(function(tensors, *targets), fields[0].graph)
@@ -75,8 +74,8 @@ class TorchLoss(FunctionLoss):
         if type(self.function) in _FOR_CLASSES:
             nn.CrossEntropyLoss(ignore_index=self.ignore_index).check_labels(labels, output_shape, column)
 
-    def _fitted(self, label: torch.Tensor, output: Any) -> torch.Tensor:
-        """A column may hold classes as doubles, or one value a row, which PyTorch would refuse or broadcast."""
+    def _as_target(self, label: torch.Tensor, output: Any) -> torch.Tensor:
+        """Casts and reshapes labels for a stock loss, which would refuse float classes and broadcast a flat column."""
         if type(self.function) in _FOR_CLASSES and label.shape != output.shape:
             return label.long().reshape(output.shape[:1] + output.shape[2:])
         if self.is_stock:

@@ -1,4 +1,4 @@
-"""A PyTorch network as a distnn `Module`. This file works without PyTorch; the `torch_*` beside it need it."""
+"""Wraps a PyTorch network as a distnn `Module`. PyTorch is optional, so what needs it is imported on first use."""
 
 from __future__ import annotations
 
@@ -17,12 +17,7 @@ from distnn.nn.module import Module
 from distnn.nn.predicting import Transform
 
 if TYPE_CHECKING:
-    from distnn.pytorch.fields import TorchParameter
-
-REENTRANT_FIX = (
-    "A fit gets no gradients through torch.utils.checkpoint with use_reentrant=True. Pass use_reentrant=False, which a "
-    "Hugging Face model takes as gradient_checkpointing_kwargs={'use_reentrant': False}."
-)
+    from distnn.pytorch.op import TorchParameter
 
 
 class TorchModule(Module):
@@ -54,13 +49,13 @@ class TorchModule(Module):
         self.autocast = "bfloat16" if autocast else None
         self._fields: dict[Any, TorchParameter] = {}
         self._runs_on = "cpu"
-        self._buffers_are_away = False
+        self._buffers_on_device = False
         self.parameters()
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        from distnn.pytorch.calls import call_torch_module
+        from distnn.pytorch.op import call_torch_module
 
-        if self._runs_on != "cpu" and not self._buffers_are_away:
+        if self._runs_on != "cpu" and not self._buffers_on_device:
             self._move_buffers(self._runs_on)
         with self._same_mode():
             fields = list(self._fields.values())
@@ -77,7 +72,7 @@ class TorchModule(Module):
         return Module._predict(model, inputs, transform, batch_size)
 
     def train(self, mode: bool = True) -> TorchModule:
-        """As in distnn's own layers, a batch norm whose weights are frozen keeps its statistics too."""
+        """Sets the mode. As in distnn's own layers, a batch norm with frozen weights keeps its statistics too."""
         self.training = mode
         self.module.train(mode)
         for layer in self.module.modules():
@@ -87,13 +82,13 @@ class TorchModule(Module):
         return self
 
     def upload(self, weights: Array) -> Any:
-        """A copy of flat weights on this process's device, or None if that is the CPU."""
+        """Returns a copy of the flat weights on this process's device, or None if that is the CPU."""
         from distnn.pytorch.devices import choose_device, upload
 
         return None if (device := choose_device(self.device)) == "cpu" else upload(weights, device)
 
     def run_on(self, uploaded: Any) -> None:
-        """From now on, a replica's weights are views of what `upload` gave."""
+        """Makes this replica's weights views of the tensor that `upload` returned."""
         from distnn.pytorch.devices import bind, forbid_flattening
 
         bind(list(self._fields.values()), uploaded)
@@ -104,8 +99,8 @@ class TorchModule(Module):
         return f"{self.module!r}, autocast={self.autocast!r}"
 
     def _own_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Looked up anew, as the user may have replaced a layer."""
-        from distnn.pytorch.fields import TorchParameter
+        """Yields the module's parameters. They are looked up on each call, as the user may have replaced a layer."""
+        from distnn.pytorch.op import TorchParameter
 
         named, known = list(self.module.named_parameters(remove_duplicate=False)), self._fields
         self._fields = {tensor: known[tensor] if tensor in known else TorchParameter(tensor) for _, tensor in named}
@@ -118,7 +113,7 @@ class TorchModule(Module):
             yield name, self._fields[tensor].checked(name)
 
     def _own_buffers(self) -> Iterator[tuple[str, Array]]:
-        if self._buffers_are_away:
+        if self._buffers_on_device:
             self._move_buffers("cpu")
         saved = self.module.state_dict(keep_vars=True)
         for name, buffer in self.module.named_buffers(remove_duplicate=False):
@@ -128,11 +123,14 @@ class TorchModule(Module):
     def _move_buffers(self, device: str) -> None:
         for buffer in self.module.buffers():
             buffer.data = buffer.data.to(device)
-        self._buffers_are_away = device != "cpu"
+        self._buffers_on_device = device != "cpu"
 
     @contextmanager
     def _same_mode(self) -> Iterator[None]:
-        """`evaluating` sets this wrapper's flag alone, and a newly added layer is always in training mode."""
+        """Puts the module's layers in this wrapper's mode for the block.
+
+        They can differ, as `evaluating` sets only the wrapper's flag, and a newly added layer is in training mode.
+        """
         agree = self.module.training if self.training else not any(layer.training for layer in self.module.modules())
         modes = [] if agree else [(layer, layer.training) for layer in self.module.modules()]
         if modes:
@@ -145,7 +143,7 @@ class TorchModule(Module):
 
 
 def free_gpu_memory() -> None:
-    """A Python worker outlives its task, and PyTorch would keep the memory from the task that gets that GPU next."""
+    """Releases PyTorch's cached GPU memory. A Python worker outlives its task, and the next task needs that memory."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         gc.collect()
@@ -153,7 +151,7 @@ def free_gpu_memory() -> None:
 
 
 def loss_for(model: Module, given: Any) -> Loss:
-    """A fit's loss, from the trainer's argument and, for a TorchModule, its own."""
+    """Returns a fit's loss: the one given to the trainer, or a TorchModule's own."""
     if not isinstance(model, TorchModule):
         if type(given).__module__.startswith("torch."):
             raise TypeError(f"{given!r} is PyTorch's, which needs a TorchModule. Use the same loss from distnn.nn.")
@@ -162,5 +160,5 @@ def loss_for(model: Module, given: Any) -> Loss:
 
     if model.loss is not None and given is not None and given is not model.loss:
         raise ValueError("The TorchModule has a loss, and the fit has another. Make one of the two None.")
-    is_pytorchs = isinstance(given, require("torch", "torch", "TorchModule").nn.Module)
-    return TorchLoss(given) if is_pytorchs else as_loss(model.loss or given)
+    is_torch_loss = isinstance(given, require("torch", "torch", "TorchModule").nn.Module)
+    return TorchLoss(given) if is_torch_loss else as_loss(model.loss or given)

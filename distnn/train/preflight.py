@@ -28,7 +28,8 @@ from distnn.metrics.classes import ClassMetric
 from distnn.nn.loss import Loss, are_probabilities
 from distnn.nn.module import Module, changed_in_forward
 from distnn.nn.random import drawing_from
-from distnn.pytorch.module import REENTRANT_FIX, TorchModule
+from distnn.pytorch import REENTRANT_FIX
+from distnn.pytorch.module import TorchModule
 from distnn.train.config import Recipe
 from distnn.train.replica import Blueprint, first_field, first_output
 from distnn.train.run import record_names

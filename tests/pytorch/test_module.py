@@ -14,9 +14,9 @@ import distnn
 from distnn import Trainer, nn, optim
 from distnn.callbacks import EarlyStopping
 from distnn.interop import TorchModule
-from distnn.pytorch.calls import running_on
 from distnn.pytorch.devices import gpu_index
 from distnn.pytorch.module import free_gpu_memory
+from distnn.pytorch.op import running_on
 from distnn.train import trainer as trainer_module
 from distnn.train.replica import Blueprint
 from tests.train.helpers import assert_same_run, bits, make, rows, trained
