@@ -23,7 +23,7 @@ from distnn.cli.session import start_spark
 from distnn.cli.typed import family_of, with_types
 from distnn.spark import NeuralClassifier, NeuralRegressor
 from distnn.spark.ml.estimators import fit_model
-from distnn.tabular.statistics import time_unit
+from distnn.tabular.encodings import time_unit
 
 logger = logging.getLogger("distnn")
 

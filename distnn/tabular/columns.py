@@ -1,33 +1,33 @@
-"""Reading an Arrow column as numbers, times, categories or vectors, whichever of the fitting types it has.
+"""Finds a table's columns by name, and reads them as numbers, times, categories or vectors.
 
-A column changes type on its way through files and pandas: whole numbers turn into floats beside a null, and dates into
-text. Equal values read the same in all of them.
+A column changes type on its way through files and pandas: integers become floats beside a null, and dates become text.
+Each `as_` function reads equal values alike, whichever of those types they have.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
-from typing import Literal
+import re
+import sys
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
 
+import dateutil.tz
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_128_hexdigest
 
-from distnn.data.arrow import is_vector, read_vectors
-from distnn.data.columns import DataError, mixed_shapes
-from distnn.data.values import Values, offsets_of
+from distnn.data.arrow import VECTOR_TYPE, is_list, is_vector, read_vectors, unnest
+from distnn.data.columns import DataError
+from distnn.data.values import Values, offsets_of, to_dense
 from distnn.tabular import text_forms
-
-Columns = Mapping[str, pa.Array]
-Kind = Literal["number", "time", "category", "code", "vector"]
 
 _LARGEST = 1e100  # Beyond it, a variance would overflow.
 _LONG_TEXT_BYTES = 200
-_OFFSET = r":\d\d(\.\d+)? ?([ap]m ?)?(z|utc|[+-][\d:]+)\s*$"
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_SESSION_ZONE = "spark.sql.session.timeZone"
 
 
 def find_columns(name: str, names: Sequence[str], fold: Callable[[str], str] = str.lower) -> list[int]:
@@ -40,16 +40,12 @@ def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
 
-def is_number(kind: pa.DataType) -> bool:
+def _is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal))
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
 def is_blank(array: pa.Array) -> bool:
-    """Whether it has only nulls, so that its type is some reader's guess."""
+    """Tells whether a column has only nulls. Its type is then just a reader's guess."""
     return pa.types.is_null(array.type) or 0 < len(array) == array.null_count
 
 
@@ -57,21 +53,24 @@ def wrong_type(name: str, array: pa.Array, wanted: str) -> DataError:
     return DataError(f"Column '{name}' holds values of type {array.type}, but the model takes {wanted} there. Cast it.")
 
 
-def missing(array: pa.Array) -> np.ndarray:
-    """Which rows are null, NaN or infinite, or hold such an element."""
+def missing_rows(array: pa.Array) -> np.ndarray:
+    """Marks the rows that are null, NaN or infinite, or hold such an element."""
     absent = array.is_null().to_numpy(zero_copy_only=False).copy()
     if pa.types.is_floating(array.type):
         return ~np.isfinite(array.to_numpy(zero_copy_only=False))
     if is_vector(array.type):
-        return absent | missing(array.field("values"))
+        return absent | missing_rows(array.field("values"))
     if is_list(array.type):
         rows = np.repeat(np.arange(len(array)), array.value_lengths().fill_null(0).to_numpy())
-        absent[rows[missing(array.flatten())]] = True
+        absent[rows[missing_rows(array.flatten())]] = True
     return absent
 
 
-def numbers(name: str, array: pa.Array, mark: str | None = None) -> np.ndarray:
-    """As float64, with NaN for what is missing. Intervals and times of day are seconds. Text has the decimal `mark`."""
+def as_numbers(name: str, array: pa.Array, mark: str | None = None, allow_words: bool = False) -> np.ndarray:
+    """Reads a column as float64, with NaN for missing values. Intervals and times of day become seconds.
+
+    Text is parsed with the decimal `mark`. Text that is not a number is an error or, with `allow_words`, NaN.
+    """
     kind, per_unit = array.type, 1.0
     if is_blank(array):
         return np.full(len(array), np.nan)
@@ -80,32 +79,27 @@ def numbers(name: str, array: pa.Array, mark: str | None = None) -> np.ndarray:
     elif pa.types.is_decimal(kind):
         array = array.cast(pa.string())  # Arrow's own cast can miss the nearest double, and then 0.1 is not 0.1.
     elif is_text(kind):
-        array = _parse(name, array, text_forms.Reading("number", mark), "numbers")
-    elif not (is_number(kind) or pa.types.is_boolean(kind)):
+        reading = text_forms.Reading("number", mark)
+        if allow_words:
+            array = pc.if_else(text_forms.strays(text_forms.clean(array), reading), None, array)
+        array = _parse(name, array, reading, "numbers")
+    elif not (_is_number(kind) or pa.types.is_boolean(kind)):
         raise wrong_type(name, array, "numbers")
     values = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / per_unit
     return np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST) + 0.0, np.nan)  # -0.0 + 0.0 is 0.0.
 
 
-def numbers_among_words(name: str, array: pa.Array, mark: str | None) -> np.ndarray:
-    """As `numbers`, with NaN for text that is not a number."""
-    if is_text(array.type):
-        array = pc.if_else(text_forms.strays(text_forms.clean(array), text_forms.Reading("number", mark)), None, array)
-    return numbers(name, array, mark)
+def as_seconds(name: str, array: pa.Array, zone: str, order: str | None = None) -> np.ndarray:
+    """Reads dates and times as seconds since 1970 in the local time of `zone`.
 
-
-def seconds(name: str, array: pa.Array, zone: str, order: str | None = None) -> np.ndarray:
-    """Dates and times as seconds since 1970 on the clocks of `zone`, where a time without a zone is taken to be.
-
-    Text has this `order` of day and month.
+    A time without a zone is taken to be in `zone`. Text is parsed with this `order` of day and month.
     """
     if is_blank(array):
         return np.full(len(array), np.nan)
     if is_text(array.type):
         instants = _parse(name, array, text_forms.Reading("timestamp", order), "dates or times")
-        has_offset = pc.match_substring_regex(array, _OFFSET, ignore_case=True).fill_null(False)
         local = instants.cast(pa.int64()).cast(pa.timestamp("us"))
-        return np.where(has_offset, seconds(name, instants, zone), seconds(name, local, zone))
+        return np.where(text_forms.has_zone(array), as_seconds(name, instants, zone), as_seconds(name, local, zone))
     if not (pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)):
         raise wrong_type(name, array, "dates or times")
     offset_s = 0.0
@@ -114,30 +108,30 @@ def seconds(name: str, array: pa.Array, zone: str, order: str | None = None) -> 
     elif getattr(array.type, "tz", None):
         array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
     microseconds = array.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-    return numbers(name, microseconds) / 1e6 + offset_s
+    return as_numbers(name, microseconds) / 1e6 + offset_s
 
 
-def texts(name: str, array: pa.Array) -> pa.Array:
-    """Each value's one spelling: 7 and 7.0 are "7". What is missing is null."""
+def as_text(name: str, array: pa.Array) -> pa.Array:
+    """Reads a column as strings, with null for missing values. Equal numbers, such as 7 and 7.0, give equal text."""
     kind = array.type
     if is_blank(array):
         return pa.nulls(len(array), pa.string())
     if pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0):
-        values = numbers(name, array)
+        values = as_numbers(name, array)
         whole = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
         fractions = array if pa.types.is_floating(kind) else pa.array(values)
         spelled = pc.if_else(
             whole, pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string()), fractions.cast(pa.string())
         )
         return pc.if_else(np.isnan(values), None, spelled)
-    if not (is_text(kind) or is_number(kind) or pa.types.is_boolean(kind)):
+    if not (is_text(kind) or _is_number(kind) or pa.types.is_boolean(kind)):
         raise wrong_type(name, array, "text, numbers or booleans")
     return array.cast(pa.string())
 
 
-def categories(name: str, array: pa.Array) -> pa.Array:
-    """`texts`, where a digest stands for a long one, so that a column of documents takes little memory."""
-    values = texts(name, array)
+def as_categories(name: str, array: pa.Array) -> pa.Array:
+    """Reads a column like `as_text`, but replaces long strings by digests, so that documents take little memory."""
+    values = as_text(name, array)
     long = pc.greater(pc.binary_length(values), _LONG_TEXT_BYTES).fill_null(False)
     if not long.true_count:
         return values
@@ -145,8 +139,8 @@ def categories(name: str, array: pa.Array) -> pa.Array:
     return pc.replace_with_mask(values, long, pa.array(digests))
 
 
-def vectors(name: str, array: pa.Array) -> tuple[np.ndarray, Values | None]:
-    """Which rows are not null, and those rows, flat, with NaN for a null element. None if there is no such row."""
+def as_vectors(name: str, array: pa.Array) -> tuple[np.ndarray, Values | None]:
+    """Returns a mask of the rows that are not null, and those rows flattened, or None if there are none."""
     if not (is_blank(array) or is_vector(array.type) or is_list(array.type)):
         raise wrong_type(name, array, "vectors or arrays")
     present, array = array.is_valid().to_numpy(zero_copy_only=False), array.drop_null()
@@ -155,17 +149,18 @@ def vectors(name: str, array: pa.Array) -> tuple[np.ndarray, Values | None]:
         return present, None
     if is_vector(array.type):
         return present, read_vectors(title, array)
-    shape: list[int] = []
-    while is_list(array.type) and len(array):
-        least, greatest = pc.min_max(array.value_lengths().fill_null(0)).as_py().values()
-        if least != greatest:
-            raise mixed_shapes(title, (*shape, least), (*shape, greatest))
-        shape, array = [*shape, least], array.flatten()
-    return present, (numbers(name, array) if len(array) else np.empty(0)).reshape(rows, math.prod(shape))
+    shape, array = unnest(title, array, allow_nulls=True)
+    return present, (as_numbers(name, array) if len(array) else np.empty(0)).reshape(rows, math.prod(shape))
 
 
-def lists(matrix: np.ndarray) -> pa.Array:
-    """The way back: a list for each row."""
+def as_matrix(name: str, rows: Values) -> np.ndarray:
+    """Converts the rows from `as_vectors` to a dense float64 matrix, with NaN for missing values."""
+    matrix = to_dense(rows, rows.shape[1:], np.float64)
+    return as_numbers(name, pa.array(matrix.ravel())).reshape(matrix.shape)
+
+
+def list_array(matrix: np.ndarray) -> pa.Array:
+    """Converts a matrix to an Arrow array with a list for each row."""
     offsets = offsets_of(np.full(len(matrix), matrix.shape[1]))
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), pa.array(matrix.ravel()))
 
@@ -180,3 +175,61 @@ def _parse(name: str, array: pa.Array, reading: text_forms.Reading, wanted: str)
         raise DataError(
             f"The model takes {wanted} in column '{name}', but {error}. Correct that value, or make it null."
         ) from None
+
+
+def from_pandas(frame: Any, name: str) -> pa.Array:
+    """Returns a column of a pandas frame as the Arrow array that Spark would have sent."""
+    labels = list(map(str, frame.columns))
+    places = find_columns(name, labels)
+    if len(places) != 1:
+        raise DataError(f"The model needs one column '{name}', but the frame has {len(places)} among {labels}.")
+    series = frame.iloc[:, places[0]]
+    try:
+        array = _objects(series) if series.dtype == object else pa.array(series)
+    except (pa.ArrowException, OverflowError) as error:
+        raise DataError(f"Column '{name}' cannot be read ({error}). Give all its values one type.") from None
+    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def check_time_zone(name: str, array: pa.Array, fitted_zone: str) -> None:
+    """Refuses times without a zone if Spark's session is not in `fitted_zone`, as Spark gives pandas local times."""
+    pyspark = sys.modules.get("pyspark")
+    if not (pyspark and pa.types.is_timestamp(array.type) and not array.type.tz):
+        return
+    if task := pyspark.TaskContext.get():
+        zone = task.getLocalProperty(_SESSION_ZONE)  # It is None if unset, and the host's zone then applies.
+    elif session := pyspark.sql.SparkSession.getActiveSession():
+        zone = session.conf.get(_SESSION_ZONE)
+    else:
+        return
+    if zone != fitted_zone and _offsets(zone) != _offsets(fitted_zone):
+        raise DataError(
+            f"Column '{name}' holds times without a zone. The model was fitted in {fitted_zone}, but "
+            f"Spark's session is in {zone or 'another zone'}, so they could be in either. Set {_SESSION_ZONE} to "
+            f"{fitted_zone}, or give the column its zone with dt.tz_localize."
+        )
+
+
+def _offsets(zone: str | None) -> list[timedelta | None]:
+    """Returns a zone's offset from UTC in each month of a year."""
+    found = dateutil.tz.gettz(zone and re.sub("^(?=[+-])", "UTC", zone))
+    return [found and found.utcoffset(datetime(2024, month, 15)) for month in range(1, 13)]
+
+
+def _objects(series: Any) -> pa.Array:
+    first = next(iter(series.dropna()), None)
+    if hasattr(first, "toArray") or isinstance(first, dict):
+        return pa.array(series.map(_vector, na_action="ignore"), VECTOR_TYPE)
+    if isinstance(first, np.ndarray) and first.ndim > 1:
+        return pa.array(series.map(np.ndarray.tolist, na_action="ignore"))
+    return pa.array(series)
+
+
+def _vector(cell: Any) -> dict[str, Any]:
+    """Converts a pyspark vector to a `VECTOR_TYPE` struct. pandas reads one from Parquet as such a dict already."""
+    if isinstance(cell, dict):
+        return cell
+    if hasattr(cell, "indices"):
+        return {"type": 0, "size": cell.size, "indices": cell.indices, "values": cell.values}
+    return {"type": 1, "values": cell.toArray()}

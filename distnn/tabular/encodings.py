@@ -1,16 +1,17 @@
-"""One encoding for each kind of column. Its fields are JSON values, and are part of the saved stage's format.
+"""The types of column, each a subclass of `Encoding` that turns its values into a network's inputs.
 
-How one number is shown to a network.
+To add a type, subclass `Encoding`, list it in `ENCODINGS`, and choose it for its Spark types in `spark/ml/schema.py`.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,19 +20,33 @@ from xxhash import xxh32_intdigest
 from distnn.data.columns import DataError
 from distnn.data.values import Values, offsets_of, row_of_each
 from distnn.kernels.sparse import SparseRows
-from distnn.tabular import columns as cells
 from distnn.tabular import text_forms
-from distnn.tabular.sketches import NumberSketch, dense
+from distnn.tabular.columns import (
+    as_categories,
+    as_matrix,
+    as_numbers,
+    as_seconds,
+    as_vectors,
+    is_blank,
+    is_text,
+    missing_rows,
+    wrong_type,
+)
+from distnn.tabular.statistics import CategorySketch, ColumnStatistics, NumberSketch, Sketch, VectorSketch
 
 _MAX_DEVIATIONS = 5
+_DAY_S, _YEAR_S, _MOST_SECONDS = 86_400, 365.25 * 86_400, 1e15
+_CALENDAR_IDS = [1 + 12, 1 + 7, 1 + 24]  # The month, weekday and hour each have one more id, for null.
+_UNSEEN, _NULL = -1, 1
+_TIME_NAME = re.compile(r"date|datum|fecha|day|time|stamp|(\b|_)(at|on|ts|dt|dob|when|since)$|ed$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Scale:
-    """A number becomes a standard score, for trends, and a position among `knots`, for steps and bends.
+    """Encodes one number as a standard score, for linear trends, and as a position among `knots`, for other shapes.
 
     The knots are quantiles of the distinct values, so that one very common value does not take them all. A missing
-    number becomes the `median`, and sets a flag if training saw any such.
+    number becomes the `median`. It also sets a flag, if training saw any missing numbers.
     """
 
     knots: list[float]
@@ -41,25 +56,25 @@ class Scale:
     flagged: bool
 
     @classmethod
-    def of(cls, sketch: NumberSketch, ramps: int, nulls: int = 0) -> Scale:
+    def of(cls, sketch: NumberSketch, ramps: int) -> Scale:
         if not len(sketch.values):
-            return cls([0.0], 0.0, 0.0, 0.0, False)
+            return EMPTY_SCALE
         distinct = np.union1d(sketch.values, [sketch.least, sketch.greatest])
         knots = np.unique(np.quantile(distinct, np.linspace(0, 1, ramps + 1), method="nearest"))
         values, counts = sketch.histogram.rows()
         median = values[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]
-        return cls(knots.tolist(), float(median), *moments(sketch), sketch.missing + nulls > 0)
+        return cls(knots.tolist(), float(median), *sketch.moments(), sketch.missing > 0)
 
     def positions(self, numbers: np.ndarray) -> np.ndarray:
-        """From 0 at the first knot, by one for each."""
+        """Interpolates between the knots, of which the first is at position 0, the next at 1, and so on."""
         return np.interp(self._filled(numbers), self.knots, np.arange(len(self.knots)))
 
-    def plain(self, numbers: np.ndarray) -> list[np.ndarray]:
+    def scores_and_flags(self, numbers: np.ndarray) -> list[np.ndarray]:
         scores = (self._filled(numbers) - self.mean) / (self.deviation or math.inf)
         return [scores.clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS), *([np.isnan(numbers)] if self.flagged else [])]
 
     def ramp_means(self, sketch: NumberSketch) -> np.ndarray:
-        """How far up each ramp between two knots the average row is."""
+        """Returns the mean over the training rows of each ramp, which rises from 0 at one knot to 1 at the next."""
         values, counts = sketch.histogram.rows()
         heights = (self.positions(values) - np.arange(len(self.knots) - 1)[:, None]).clip(0, 1)
         return (heights * counts).sum(axis=1) / max(1, counts.sum())
@@ -68,19 +83,117 @@ class Scale:
         return np.where(np.isnan(numbers), self.median, numbers)
 
 
-def moments(sketch: NumberSketch) -> tuple[float, float]:
-    """The mean and the standard deviation of the rows."""
-    if sketch.least == sketch.greatest:
-        return float(sketch.least), 0.0
-    values, counts = sketch.histogram.rows()
-    mean = np.average(values, weights=counts)
-    return float(mean), math.sqrt(np.average((values - mean) ** 2, weights=counts))
+EMPTY_SCALE = Scale([0.0], 0.0, 0.0, 0.0, False)
 
 
-_DAY_S = 86_400
-_MOST_SECONDS = 1e15
-_CALENDAR_IDS = [1 + 12, 1 + 7, 1 + 24]
-_UNSEEN, _NULL = -1, 1
+@dataclass
+class Parts:
+    """Holds what a column gives the network: numbers for its `scales`, ids below its `id_counts`, or wide rows."""
+
+    numbers: list[np.ndarray] = field(default_factory=list)
+    ids: list[np.ndarray] = field(default_factory=list)
+    wide: list[Values] = field(default_factory=list)
+
+
+class CategoryOptions(NamedTuple):
+    max_categories: int
+    frequent: Mapping[str, Counter[str]]  # The commonest values of each column in `ColumnStatistics.uncounted`.
+    remember_rare: bool  # Whether rare values must be told from unseen ones later.
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The base class of column types. The fields of a subclass are JSON values, and a saved stage holds them by name.
+
+    An encoding starts out with only what it needs to read its column. Training calls `sketch` on each batch, sets
+    `scales` from the merged sketch, and calls `fitted`. After that, `parts` encodes rows.
+    """
+
+    name: str
+    scales: list[Scale] = field(default_factory=list)
+
+    def sketch(self, array: pa.Array, copies: np.ndarray | None) -> Sketch:
+        """Summarises a batch of training rows. `copies` says how many rows each one counts as."""
+        raise NotImplementedError
+
+    def fitted(self, statistics: ColumnStatistics, options: CategoryOptions) -> Encoding:
+        """Returns a copy with the fields that are learned from the training rows."""
+        raise NotImplementedError
+
+    def parts(self, array: pa.Array) -> Parts:
+        raise NotImplementedError
+
+    @property
+    def id_counts(self) -> list[int]:
+        """The number of distinct ids in each array of `Parts.ids`."""
+        return []
+
+    def missing(self, array: pa.Array) -> np.ndarray:
+        """Marks the rows that have no value."""
+        return missing_rows(array)
+
+    def invalid(self, array: pa.Array) -> np.ndarray:
+        """Marks the rows to which `handleInvalid` applies, once the encoding is fitted."""
+        return self.missing(array)
+
+
+@dataclass(frozen=True)
+class Number(Encoding):
+    """Encodes a number. With a `unit` from `_TIME_UNITS`, it also encodes the month, weekday and hour."""
+
+    mark: str | None = None  # The decimal mark, if training saw text.
+    unit: str | None = None
+
+    def sketch(self, array: pa.Array, copies: np.ndarray | None) -> Sketch:
+        return NumberSketch.of(as_numbers(self.name, array, self.mark), copies)
+
+    def fitted(self, statistics: ColumnStatistics, options: CategoryOptions) -> Encoding:
+        sketch = statistics.sketches[self.name]
+        return replace(self, unit=time_unit(self.name, sketch.least, sketch.greatest))
+
+    @property
+    def id_counts(self) -> list[int]:
+        return _CALENDAR_IDS if self.unit else []
+
+    def parts(self, array: pa.Array) -> Parts:
+        numbers = as_numbers(self.name, array, self.mark)
+        return Parts([numbers], _calendar(_TIME_UNITS[self.unit](numbers)) if self.unit else [])
+
+    def missing(self, array: pa.Array) -> np.ndarray:
+        return np.isnan(as_numbers(self.name, array, self.mark))
+
+    def __str__(self) -> str:
+        also = f", and a time in {self.unit}, with its month, weekday and hour" if self.unit else ""
+        return f"a number, from {self.scales[0].knots[0]:g} to {self.scales[0].knots[-1]:g} in training{also}"
+
+
+@dataclass(frozen=True)
+class Time(Encoding):
+    """Encodes a date or time as a number, and its month, weekday and hour in `zone` as categories."""
+
+    zone: str = "UTC"
+    zoned: bool = True  # True if training saw instants, and false for dates or times without a zone.
+    order: str | None = None  # The order of day and month, if training saw text.
+
+    def sketch(self, array: pa.Array, copies: np.ndarray | None) -> Sketch:
+        return NumberSketch.of(as_seconds(self.name, array, self.zone, self.order), copies)
+
+    def fitted(self, statistics: ColumnStatistics, options: CategoryOptions) -> Encoding:
+        return replace(self, zoned=getattr(statistics.example[self.name].type, "tz", None) is not None)
+
+    @property
+    def id_counts(self) -> list[int]:
+        return _CALENDAR_IDS
+
+    def parts(self, array: pa.Array) -> Parts:
+        seconds = as_seconds(self.name, array, self.zone, self.order)
+        return Parts([seconds], _calendar(seconds))
+
+    def missing(self, array: pa.Array) -> np.ndarray:
+        return np.isnan(as_seconds(self.name, array, self.zone, self.order))
+
+    def __str__(self) -> str:
+        return f"a time, with its month, weekday and hour in {self.zone}"
 
 
 def _from_digits(numbers: np.ndarray) -> np.ndarray:
@@ -90,7 +203,7 @@ def _from_digits(numbers: np.ndarray) -> np.ndarray:
 
 
 # The ways in which a time is kept as a number, each with its conversion to seconds since 1970.
-TIME_UNITS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+_TIME_UNITS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "a spreadsheet's serial numbers": lambda days: np.round((days - 25_569) * _DAY_S, 3),
     "the digits YYYYMMDD": _from_digits,
     "Unix seconds": lambda seconds: seconds,
@@ -98,79 +211,14 @@ TIME_UNITS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-@dataclass
-class Parts:
-    """What a column gives the network: numbers for its `scales`, ids below its `id_counts`, or wide rows."""
-
-    numbers: list[np.ndarray] = field(default_factory=list)
-    ids: list[np.ndarray] = field(default_factory=list)
-    wide: list[Values] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Encoding:
-    name: str
-    scales: list[Scale]
-
-    @property
-    def id_counts(self) -> list[int]:
-        return []
-
-    def parts(self, array: pa.Array) -> Parts:
-        raise NotImplementedError
-
-    def invalid(self, array: pa.Array) -> np.ndarray:
-        return cells.missing(array)
-
-
-@dataclass(frozen=True)
-class Number(Encoding):
-    """`mark` is the decimal mark, if training saw text. With a `unit`, one of `TIME_UNITS`, it is a time as well."""
-
-    mark: str | None = None
-    unit: str | None = None
-
-    @property
-    def id_counts(self) -> list[int]:
-        return _CALENDAR_IDS if self.unit else []
-
-    def parts(self, array: pa.Array) -> Parts:
-        numbers = cells.numbers(self.name, array, self.mark)
-        return Parts([numbers], _calendar(TIME_UNITS[self.unit](numbers)) if self.unit else [])
-
-    def invalid(self, array: pa.Array) -> np.ndarray:
-        return np.isnan(cells.numbers(self.name, array, self.mark))
-
-    def __str__(self) -> str:
-        also = f", and a time in {self.unit}, with its month, weekday and hour" if self.unit else ""
-        return f"a number, from {self.scales[0].knots[0]:g} to {self.scales[0].knots[-1]:g} in training{also}"
-
-
-@dataclass(frozen=True)
-class Time(Encoding):
-    """A number, and the month, weekday and hour as categories.
-
-    `zoned` says that training saw instants, and not dates or clock readings. If it saw text, `order` is that of its
-    days and months.
-    """
-
-    zone: str
-    zoned: bool = True
-    order: str | None = None
-
-    @property
-    def id_counts(self) -> list[int]:
-        return _CALENDAR_IDS
-
-    def parts(self, array: pa.Array) -> Parts:
-        seconds = cells.seconds(self.name, array, self.zone, self.order)
-        return Parts([seconds], _calendar(seconds))
-
-    def invalid(self, array: pa.Array) -> np.ndarray:
-        return np.isnan(cells.seconds(self.name, array, self.zone, self.order))
-
-    def __str__(self) -> str:
-        return f"a time, with its month, weekday and hour in {self.zone}"
+def time_unit(name: str, least: float, greatest: float) -> str | None:
+    """Guesses whether a column of numbers holds times, and in which unit. A wrong guess only adds useless inputs."""
+    first, last = (1930, 2100) if _TIME_NAME.search(name) else (2000, 2040)
+    for unit, to_seconds in _TIME_UNITS.items() if least < greatest else ():
+        years = 1970 + to_seconds(np.array([least, greatest])) / _YEAR_S
+        if first <= years[0] and years[1] <= last and (years[0] >= 1980 or not unit.startswith("Unix")):
+            return unit
+    return None
 
 
 def _calendar(seconds: np.ndarray) -> list[np.ndarray]:
@@ -182,47 +230,55 @@ def _calendar(seconds: np.ndarray) -> list[np.ndarray]:
 
 @dataclass(frozen=True)
 class Category(Encoding):
-    """Each of `values` has an id. Id 0 is for all others, and 1 for null. A value in a new spelling gets the old id.
+    """Gives each of `values` an id. Id 0 is for all other values, and 1 for null. Spellings of a value share its id.
 
-    The values that training saw too rarely are not kept. `rare` has their digests if `handleInvalid` needs them, and
-    is None if there were too many for any value to be called unseen. With `scales`, a value is also read as a number.
+    Values that training saw too rarely are not kept. `rare` has their digests if `handleInvalid` needs them. It is None
+    if there were too many values for any to be called unseen. With `scales`, each value is also read as a number.
     """
 
-    values: list[str]
-    rare: list[int] | None
-    text: bool
-    mark: str | None = None
+    values: list[str] = field(default_factory=list)
+    rare: list[int] | None = None
+    text: bool = False  # Whether the column must hold text.
+    mark: str | None = None  # The decimal mark, for values that are also read as numbers.
 
-    @classmethod
-    def of(cls, name: str, counts: Counter[str], most: int, least_rows: int, **fields: Any) -> Category:
-        """`counts` has at least the `most` commonest values."""
-        commonest = sorted(counts, key=lambda value: (-counts[value], value))[:most]
-        return cls(name, values=[value for value in commonest if counts[value] >= least_rows], rare=None, **fields)
+    def sketch(self, array: pa.Array, copies: np.ndarray | None) -> Sketch:
+        numbers = (NumberSketch.of(each, copies) for each in self._numbers(array))
+        return CategorySketch.of(as_categories(self.name, array), is_text(array.type), copies, *numbers)
 
-    def with_rare(self, values: Iterable[str]) -> Category:
-        """A copy to which these values are not unseen."""
-        return replace(self, rare=digests(value for value in values if self._id(value) == _UNSEEN))
+    def fitted(self, statistics: ColumnStatistics, options: CategoryOptions) -> Encoding:
+        sketch = statistics.sketches[self.name]
+        counts = options.frequent.get(self.name, Counter()) if sketch.counts is None else sketch.counts
+        commonest = sorted(counts, key=lambda value: (-counts[value], value))[: options.max_categories]
+        values = [value for value in commonest if counts[value] >= statistics.least_rows]
+        text = sketch.text and (not self.scales or any(re.match(r"0\d", value) for value in counts))
+        category = replace(self, values=values, text=text)
+        if sketch.counts is None or len(counts) > options.max_categories:
+            return category
+        rare = (value for value in counts if options.remember_rare and category._id(value) == _UNSEEN)
+        return replace(category, rare=digests(rare))
 
     @property
     def id_counts(self) -> list[int]:
         return [2 + len(self.values)]
 
     def parts(self, array: pa.Array) -> Parts:
-        numbers = [cells.numbers_among_words(self.name, array, self.mark) for _ in self.scales]
-        return Parts(numbers, [self.ids(array).clip(0)])
+        return Parts(self._numbers(array), [self.ids(array).clip(0)])
 
     def invalid(self, array: pa.Array) -> np.ndarray:
         ids = self.ids(array)
         return (ids == _NULL) | ((ids == _UNSEEN) & (self.rare is not None and not self.scales))
 
     def ids(self, array: pa.Array) -> np.ndarray:
-        if self.text and not (cells.is_text(array.type) or cells.is_blank(array)):
-            raise cells.wrong_type(self.name, array, "text")  # The code "007" cannot be told from 7.
+        if self.text and not (is_text(array.type) or is_blank(array)):
+            raise wrong_type(self.name, array, "text")  # The code "007" cannot be told from 7.
         if pa.types.is_floating(array.type):
             self._check_not_rounded(array)
-        encoded = cells.categories(self.name, array).dictionary_encode()
+        encoded = as_categories(self.name, array).dictionary_encode()
         ids = np.array([*map(self._id, encoded.dictionary.to_pylist()), _NULL])
         return ids[encoded.indices.fill_null(-1).to_numpy()]
+
+    def _numbers(self, array: pa.Array) -> list[np.ndarray]:
+        return [as_numbers(self.name, array, self.mark, allow_words=True) for _ in self.scales]
 
     def _id(self, value: str) -> int:
         exact, folded, rare = self._tables
@@ -239,7 +295,7 @@ class Category(Encoding):
         return exact, {text_forms.fold(value): exact[value] for value in reversed(self.values)}, set(self.rare or ())
 
     def _check_not_rounded(self, array: pa.Array) -> None:
-        """pandas turns whole numbers into floats beside a null, and a float cannot hold a long id."""
+        """Refuses ids that were rounded, as happens when pandas turns integers into floats to hold a null."""
         floats = array.to_numpy(zero_copy_only=False)
         long = floats[np.isfinite(floats) & (np.abs(floats) >= 2.0 ** (np.finfo(floats.dtype).nmant + 1))]
         ids = (int(value) for value in self.values if value.removeprefix("-").isdecimal())
@@ -264,19 +320,29 @@ def _digest(value: str) -> int:
 
 @dataclass(frozen=True)
 class Vector(Encoding):
-    """Each element is a number."""
+    """Encodes each element of a vector or array as a number. Fitting turns a long one into a `WideVector`."""
 
-    size: int | None
+    size: int | None = None
+
+    def sketch(self, array: pa.Array, copies: np.ndarray | None) -> Sketch:
+        return VectorSketch.of(self.name, *as_vectors(self.name, array), copies)
+
+    def fitted(self, statistics: ColumnStatistics, options: CategoryOptions) -> Encoding:
+        sketch = statistics.sketches[self.name]
+        if sketch.ranges is None:
+            return replace(self, size=sketch.size)
+        varying = np.flatnonzero(sketch.ranges[0] < sketch.ranges[1])
+        return WideVector(self.name, [], sketch.size, varying.tolist(), *sketch.ranges[:, varying].tolist())
 
     def parts(self, array: pa.Array) -> Parts:
         present, rows = self._rows(array)
         matrix = np.full((len(array), len(self.scales)), np.nan)
         if rows is not None and self.scales:
-            matrix[present] = dense(self.name, rows)
+            matrix[present] = as_matrix(self.name, rows)
         return Parts(list(matrix.T))
 
     def _rows(self, array: pa.Array) -> tuple[np.ndarray, Values | None]:
-        present, rows = cells.vectors(self.name, array)
+        present, rows = as_vectors(self.name, array)
         if rows is not None and self.size not in (None, rows.shape[1]):
             raise DataError(
                 f"Column '{self.name}' holds {rows.shape[1]} numbers a row, but had {self.size} in training."
@@ -289,11 +355,11 @@ class Vector(Encoding):
 
 @dataclass(frozen=True)
 class WideVector(Vector):
-    """The elements that varied in training, brought within [-1, 1] in a way that leaves a sparse row sparse."""
+    """Keeps the elements that varied in training, and scales them into [-1, 1] so that a sparse row stays sparse."""
 
-    varying: list[int]
-    least: list[float]
-    greatest: list[float]
+    varying: list[int] = field(default_factory=list)
+    least: list[float] = field(default_factory=list)
+    greatest: list[float] = field(default_factory=list)
 
     def parts(self, array: pa.Array) -> Parts:
         present, rows = self._rows(array)
@@ -302,11 +368,11 @@ class WideVector(Vector):
         if not isinstance(rows, SparseRows):
             matrix = np.zeros((len(array), len(self.varying)), np.float32)
             if rows is not None:
-                matrix[present] = self._scaled(dense(self.name, rows)[:, self._tables[0]], slice(None))
+                matrix[present] = self._scaled(as_matrix(self.name, rows)[:, self._tables[0]], slice(None))
             return Parts(wide=[matrix])
         places = np.searchsorted(self._tables[0], rows.indices).clip(max=len(self.varying) - 1)
         kept = self._tables[0][places] == rows.indices
-        values = self._scaled(cells.numbers(self.name, pa.array(rows.values[kept])), places[kept])
+        values = self._scaled(as_numbers(self.name, pa.array(rows.values[kept])), places[kept])
         lengths = np.bincount(np.flatnonzero(present)[row_of_each(rows.offsets)[kept]], minlength=len(array))
         return Parts(wide=[SparseRows(offsets_of(lengths), places[kept].astype(np.int32), values, len(self.varying))])
 

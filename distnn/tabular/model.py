@@ -1,29 +1,123 @@
-"""What a fitted ML stage does, with no Spark in it."""
+"""A fitted stage without Spark: its network, the encoder of its columns, and the scoring of rows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from distnn.data.columns import DataError, plain_errors
+from distnn.data.arrow import Columns, Feature
+from distnn.data.batch import Transform
+from distnn.data.columns import DataError, Stored, plain_errors, store
+from distnn.data.predict import as_input, predict_columns, predict_encoded
+from distnn.data.values import Values
 from distnn.nn.module import Module
-from distnn.tabular.columns import Columns
-from distnn.tabular.encoder import Encoder, PlainColumns
-from distnn.tabular.encodings import Time
-from distnn.tabular.from_pandas import check_time_zone, to_arrow
+from distnn.tabular.columns import check_time_zone, from_pandas, missing_rows
+from distnn.tabular.encodings import Encoding, Time, WideVector
 from distnn.tabular.targets import Classes, Target
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_BATCH_ROWS = 512  # A built network's rows are small, so it predicts on many at a time.
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    """Gives a `TabularNetwork` its inputs: the numbers, the ids and each wide vector, leaving out any that is empty."""
+
+    encodings: list[Encoding]
+    shapes: ClassVar[Sequence[tuple[int, ...] | None]] = ()
+    transforms: ClassVar[Sequence[Transform]] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [encoding.name for encoding in self.encodings]
+
+    @property
+    def number_count(self) -> int:
+        return sum(2 + scale.flagged for encoding in self.encodings for scale in encoding.scales)
+
+    @property
+    def id_counts(self) -> list[int]:
+        return [count for encoding in self.encodings for count in encoding.id_counts]
+
+    @property
+    def wide_sizes(self) -> list[int]:
+        return [len(each.varying) for each in self.encodings if isinstance(each, WideVector) and each.varying]
+
+    def encode(self, columns: Columns) -> list[Values]:
+        """Returns the inputs. The numbers are all positions, then all scores and flags. The ids index one embedding."""
+        parts = [encoding.parts(columns[encoding.name]) for encoding in self.encodings]
+        scaled = [pair for encoding, own in zip(self.encodings, parts) for pair in zip(encoding.scales, own.numbers)]
+        numbers = [scale.positions(values) for scale, values in scaled]
+        numbers += [each for scale, values in scaled for each in scale.scores_and_flags(values)]
+        starts = accumulate(self.id_counts, initial=0)
+        ids = [next(starts) + each for own in parts for each in own.ids]
+        stacked = [np.stack(group, 1, dtype=kind) for group, kind in ((numbers, np.float32), (ids, np.int64)) if group]
+        return [*stacked, *(rows for own in parts for rows in own.wide)]
+
+    def inputs(self, columns: Columns) -> tuple[Any, ...]:
+        return tuple(map(as_input, self.read(columns)))
+
+    def read(self, columns: Columns) -> list[Stored]:
+        return [store("An encoded column", values) for values in self.encode(columns)]
+
+    def predict(self, network: Module, columns: Columns) -> np.ndarray:
+        return predict_encoded(network, columns, self.inputs, _BATCH_ROWS)
+
+    def invalid(self, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
+        return ((encoding.name, encoding.invalid(columns[encoding.name])) for encoding in self.encodings)
+
+    def describe(self) -> dict[str, str]:
+        return {encoding.name: str(encoding) for encoding in self.encodings}
+
+
+@dataclass(frozen=True)
+class PlainColumns:
+    """Gives a user's own network each column as one input, after `transforms`."""
+
+    features: tuple[Feature, ...]
+    transforms: Sequence[Transform]
+    encodings: ClassVar[Sequence[Encoding]] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...] | None]:
+        return [feature.shape for feature in self.features]
+
+    def with_origin(self, origin: str | None) -> PlainColumns:
+        """Returns a copy that names a bad image by its file, which is in the column `origin`."""
+        return replace(self, features=tuple(replace(feature, origin=origin) for feature in self.features))
+
+    def read(self, columns: Columns) -> list[Stored]:
+        return [feature.read(columns) for feature in self.features]
+
+    def predict(self, network: Module, columns: Columns) -> np.ndarray:
+        return predict_columns(network, columns, self.features, self.transforms)
+
+    def invalid(self, columns: Columns) -> Iterator[tuple[str, np.ndarray]]:
+        return ((name, missing_rows(columns[name])) for name in self.names)
+
+    def describe(self) -> dict[str, str]:
+        steps = "".join(f", then {transform!r}" for transform in self.transforms)
+        shaped = ("as it is" if shape is None else f"in the shape {shape}" for shape in self.shapes)
+        return {name: f"{text}{steps}" for name, text in zip(self.names, shaped)}
+
+
+Encoder = TableEncoder | PlainColumns
+
 
 @dataclass(frozen=True)
 class Processing:
-    """What a stage does around its network: it turns columns into inputs, and outputs into predictions.
+    """Turns columns into a network's inputs, and its outputs into predictions.
 
     `output_cols` names the column for each of the target's results that is wanted.
     """
@@ -48,7 +142,7 @@ class Processing:
         return scores.take(pa.array(np.cumsum(~left_out) - 1, mask=left_out)) if left_out.any() else scores
 
     def _left_out(self, columns: Columns) -> np.ndarray:
-        """Marks the invalid rows. Under "keep" only a user's network loses any, as it cannot take a missing value."""
+        """Marks the invalid rows. "keep" marks none, except for a user's network, which cannot take nulls."""
         left_out = np.zeros(len(columns[self.encoder.names[0]]), bool)
         if self.handle_invalid == "keep" and not isinstance(self.encoder, PlainColumns):
             return left_out
@@ -64,45 +158,43 @@ class Processing:
 
 @dataclass(frozen=True, eq=False)
 class FittedStage:
-    """A network with the encoding of its columns and labels. `load_stage` reads one that Spark has saved.
+    """A trained network with the encoding of its columns and labels, which scores pandas frames without Spark.
 
-    `history` has a record for each epoch. `features` names the columns that it reads.
+    `load_stage` reads a saved one. `features` names the columns that it reads. `history` has a record for each epoch.
     """
 
     network: Module
     features: list[str]
     history: list[dict[str, Any]] = field(repr=False)
-    _encoder: Encoder = field(repr=False)
-    _target: Target = field(repr=False)
-    _output_cols: dict[str, str] = field(repr=False)  # The column for each of the target's results that is wanted.
-    _handle_invalid: str = field(repr=False)
+    _processing: Processing = field(repr=False)
 
     @property
     def labels(self) -> list[Any] | None:
         """A classifier's labels, in the order of `probability`."""
-        return list(self._target.values) if isinstance(self._target, Classes) else None
+        target = self._processing.target
+        return list(target.values) if isinstance(target, Classes) else None
 
     @property
     def label_col(self) -> str:
-        return self._target.name
+        return self._processing.target.name
 
     def describe(self) -> dict[str, str]:
-        """How each column is read."""
-        return dict(zip(self.features, self._encoder.describe().values()))
+        """Says how each column is read."""
+        return dict(zip(self.features, self._processing.encoder.describe().values()))
 
     def predict(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The columns that the stage adds in Spark, with `frame`'s index. Vectors are NumPy arrays."""
+        """Returns the columns that the stage adds in Spark, with `frame`'s index. Vectors are NumPy arrays."""
         return self._predict(frame)[0]
 
     def transform(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """A copy of `frame` with those columns, and without the rows that `handleInvalid` skips."""
+        """Returns a copy of `frame` with those columns, and without the rows that `handleInvalid` skips."""
         results, scored = self._predict(frame)
         if taken := [name for name in results.columns if name in frame.columns]:
             raise ValueError(f"The frame already has a column '{taken[0]}'. Drop or rename it first.")
         whole = frame.copy()
         for name in results.columns:
             whole[name] = results[name].to_numpy()
-        return whole[scored] if self._handle_invalid == "skip" else whole
+        return whole[scored] if self._processing.handle_invalid == "skip" else whole
 
     def _predict(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, np.ndarray]:
         import pandas as pd  # Training tasks import this module, and have no other use for pandas.
@@ -110,16 +202,17 @@ class FittedStage:
         if not isinstance(frame, pd.DataFrame):
             raise TypeError(f"A stage scores a pandas DataFrame, not a {type(frame).__name__}.")
         with plain_errors():
-            arrays = [to_arrow(frame, name) for name in self.features]
-            for encoding, array in zip(self._encoder.encodings, arrays):
-                if isinstance(encoding, Time):
-                    check_time_zone(encoding, array)
-            scores = processing_of(self).score(self.network, arrays)
+            arrays = [from_pandas(frame, name) for name in self.features]
+            for encoding, array in zip(self._processing.encoder.encodings, arrays):
+                if isinstance(encoding, Time) and encoding.zoned:
+                    check_time_zone(encoding.name, array, encoding.zone)
+            scores = self._processing.score(self.network, arrays)
         results = dict(zip((part.name for part in scores.type), scores.flatten()))
-        columns = {name: results[result].to_numpy(zero_copy_only=False) for result, name in self._output_cols.items()}
+        wanted = self._processing.output_cols.items()
+        columns = {name: results[result].to_numpy(zero_copy_only=False) for result, name in wanted}
         return pd.DataFrame(columns, frame.index), scores.is_valid().to_numpy(zero_copy_only=False)
 
 
 def processing_of(stage: FittedStage) -> Processing:
-    """Returns a stage's encoder, target and settings. It is no method, so that they stay out of the public API."""
-    return Processing(stage._encoder, stage._target, stage._output_cols, stage._handle_invalid)
+    """Returns a stage's encoder, target and settings. As a function, it keeps them out of the public API."""
+    return stage._processing

@@ -22,9 +22,8 @@ from distnn.formats.description import STOCK_TRANSFORMS
 from distnn.formats.envelope import Format, loading, truncated
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
-from distnn.tabular.encoder import Encoder, PlainColumns, TableEncoder
 from distnn.tabular.encodings import ENCODINGS, Scale, digests
-from distnn.tabular.model import FittedStage, processing_of
+from distnn.tabular.model import Encoder, FittedStage, PlainColumns, Processing, TableEncoder, processing_of
 from distnn.tabular.targets import Classes, Quantity
 
 Part = tuple[str, int, bytes]
@@ -125,8 +124,8 @@ def stage_from(saved: dict[str, Any], network: Module | None) -> FittedStage:
     if network is None:
         raise ValueError("it is damaged (its network is missing)")
     encoder, target = _rebuild_encoder(saved["encoder"]), _untagged(_TARGETS, saved["target"])
-    settings = saved["output_cols"], saved["handle_invalid"]
-    return FittedStage(network, saved["features"], saved["history"], encoder, target, *settings)
+    processing = Processing(encoder, target, saved["output_cols"], saved["handle_invalid"])
+    return FittedStage(network, saved["features"], saved["history"], processing)
 
 
 def describe_transforms(transforms: Sequence[Transform]) -> list[dict[str, Any]]:

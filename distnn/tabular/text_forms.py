@@ -1,4 +1,4 @@
-"""The forms in which numbers and dates are written as text, and the values that they stand for."""
+"""Recognises and parses numbers and dates that are written as text. A cell is one string of a column."""
 
 import contextlib
 import re
@@ -21,6 +21,7 @@ _TIME = r"([t ]\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[ap]m)?( ?(z|utc|[-+]\d\d(:?\d\d)?))
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _SMALL, _LARGE, _YEAR = "(0?[1-9]|1[0-2])", "(1[3-9]|2[0-9]|3[01])", r"\d\d(\d\d)?"
 _DIGITS = "[0-9\uff10-\uff19][0-9\uff10-\uff19., ]*"
+_ZONE = r":\d\d(\.\d+)? ?([ap]m ?)?(z|utc|[+-][\d:]+)\s*$"
 _SHORT_YEAR = re.compile(r"^(\d\d?[-/. ]\w+\.?[-/. ])(\d\d)(?!\d)")
 
 # A cell has the first form that fits it, and is "text" if none does.
@@ -39,6 +40,7 @@ FORMS = {
     "month-first": rf"({_SMALL}[-/]{_LARGE}[-/]{_YEAR}|{_SMALL}\.{_LARGE}\.\d{{4}}){_TIME}",
     "either-first": rf"{_SMALL}[-/]{_SMALL}[-/]{_YEAR}{_TIME}",
     "ordinal": r"\d+(st|nd|rd|th)",
+    # These are amounts with a currency or a unit, such as "$5", "(5)" and "5%".
     "dressed": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?{_SIGN}\.?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
     # "12 years", "<5" and "kr 5" may be amounts, or the names of groups.
     "worded": (
@@ -59,6 +61,8 @@ TYPES = {
 
 
 class Tally(NamedTuple):
+    """Holds the number of cells that have one form, and the first of them in sort order."""
+
     cells: int
     example: str
 
@@ -67,24 +71,24 @@ Forms = Mapping[str, Tally]
 
 
 class Reading(NamedTuple):
-    """How to read a column: as one of `TYPES`, with a decimal mark or an order of day and month."""
+    """Says how to read a column: as one of `TYPES`, with a decimal mark or an order of day and month."""
 
     kind: str
     style: str | None = None
 
 
 class Styles(NamedTuple):
-    """Two ways to write values: the forms that prove one of them, and the forms that fit both."""
+    """Describes two ways to write a value, by the forms that prove one way and the forms that fit both."""
 
     proofs: Mapping[str, str]
     doubtful: tuple[str, ...]
 
     def proven(self, forms: Forms) -> dict[str, str]:
-        """An example of each style that some cell proves."""
+        """Returns an example of each style that some cell proves."""
         return {style: forms[form].example for form, style in self.proofs.items() if form in forms}
 
     def choose(self, forms: Forms, fallback: str | None, subject: str, fix: str) -> str | None:
-        """The style that the cells prove, or else `fallback`. It raises if that leaves a cell in doubt."""
+        """Returns the style that the cells prove, or else `fallback`. It raises if that leaves a cell in doubt."""
         proven = self.proven(forms)
         if len(proven) > 1:
             raise DataError(f"{subject} has both {' and '.join(map(repr, proven.values()))}. Write them in one way.")
@@ -99,7 +103,7 @@ DATE_ORDERS = Styles({"day-first": "day-first", "month-first": "month-first"}, (
 
 
 def clean(cells: pa.Array, missing: Sequence[str] = MISSING) -> pa.Array:
-    """Text without the differences that nobody can see, and null where it says that there is no value."""
+    """Trims text, normalises its Unicode and spaces, and replaces the words in `missing` by null."""
     if pc.all(pc.string_is_ascii(cells)).as_py() is False:
         encoded = pc.replace_substring_regex(cells, "[\u00a0\u202f\u2009]", " ").dictionary_encode()
         composed = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
@@ -109,14 +113,14 @@ def clean(cells: pa.Array, missing: Sequence[str] = MISSING) -> pa.Array:
 
 
 def fold(text: str) -> str:
-    """What the spellings of one word share: "Yes", "yes " and "yes." all give "yes"."""
+    """Normalises a word's spelling: "Yes", "yes " and "yes." all give "yes"."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def tally(cells: pa.Array, counts: Sequence[int] | None = None) -> dict[str, Tally]:
-    """How many clean cells have each form, if each stands for its entry of `counts`.
+    """Counts the cleaned cells of each form. `counts` says how many rows each cell stands for.
 
-    "clock" and "undecodable" count cells that have another form too.
+    The extra keys "clock" and "undecodable" count cells with a colon or a replacement character, whatever their form.
     """
     rest = pa.table({"cell": cells, "count": np.ones(len(cells), int) if counts is None else counts}).drop_null()
     found = {"undecodable": rest.filter(pc.match_substring(rest["cell"], "\ufffd"))}
@@ -134,12 +138,12 @@ def tally(cells: pa.Array, counts: Sequence[int] | None = None) -> dict[str, Tal
 
 
 def count(forms: Forms, names: Iterable[str] = (*FORMS, "text")) -> int:
-    """How many cells have one of these forms. Cells such as "-" and "None" never count."""
+    """Counts the cells that have one of these forms. Cells such as "-" and "None" never count."""
     return sum(forms[name].cells for name in names if name in forms and name != "nothing")
 
 
 def strays(cells: pa.Array, reading: Reading) -> pa.Array:
-    """Which clean cells are not a number, or not a date, in this style. With no style, none may be in doubt."""
+    """Marks the cleaned cells that do not fit `reading`. With no style, that includes the ambiguous ones."""
     if reading.kind == "number":
         fits = _has_form(cells, "nothing", "whole", "real", "comma" if reading.style == "," else "point")
         fits = fits if reading.style else pc.and_not(fits, _has_form(cells, "comma?"))
@@ -149,7 +153,7 @@ def strays(cells: pa.Array, reading: Reading) -> pa.Array:
 
 
 def convert(cells: pa.Array, reading: Reading) -> pa.Array:
-    """The values of clean cells, whose forms have been checked against `reading`."""
+    """Parses cleaned cells, whose forms have been checked against `reading`."""
     if reading.kind == "text":
         return cells
     cells = _without(cells, _has_form(cells, "nothing"))
@@ -161,11 +165,16 @@ def convert(cells: pa.Array, reading: Reading) -> pa.Array:
     return cells.cast(TYPES[reading.kind])
 
 
+def has_zone(cells: pa.Array) -> pa.Array:
+    """Marks the times that end in a zone or in an offset from UTC."""
+    return pc.match_substring_regex(cells, _ZONE, ignore_case=True).fill_null(False)
+
+
 def _instants(cells: pa.Array, day_first: bool) -> pa.Array:
-    """A time that names no zone is in UTC."""
+    """Parses dates and times. A time that names no zone is taken to be in UTC."""
     if pc.all(_has_form(cells, "iso")).as_py() is not False:
         full = pc.replace_substring_regex(pc.utf8_upper(cells), "^(.{10})$", r"\1T00:00")
-        with contextlib.suppress(pa.ArrowInvalid):  # The slow way names the cell as it was written.
+        with contextlib.suppress(pa.ArrowInvalid):  # The slow path below names the bad cell in its error.
             return pc.replace_substring_regex(full, r"^(.{11}[\d:.]+)$", r"\1Z").cast(TYPES["timestamp"])
     encoded = cells.dictionary_encode()
     instants = [_instant(text, day_first) for text in encoded.dictionary.to_pylist()]

@@ -1,63 +1,60 @@
-"""A stage's fit without Spark: the same survey, encoder, network and recipe, through `Trainer`."""
+"""A stage's fit without Spark: the same statistics, encoder, network and recipe, through `Trainer`."""
 
 import functools
 
 import pyarrow as pa
 
 from distnn import Trainer, nn
-from distnn.data.arrow import is_vector
+from distnn.data.arrow import is_list, is_vector
 from distnn.interop import FittedStage
-from distnn.models import TabularNetwork
-from distnn.nn.random import drawing_from
-from distnn.tabular import columns as cells
 from distnn.tabular import defaults
-from distnn.tabular.encodings import moments
-from distnn.tabular.from_pandas import to_arrow
-from distnn.tabular.statistics import Survey, TableRoles
+from distnn.tabular.columns import from_pandas, is_text
+from distnn.tabular.encodings import Category, Number, Time, Vector
+from distnn.tabular.fit import TableRoles, build_network, fit_encoder
+from distnn.tabular.model import Processing
+from distnn.tabular.statistics import ColumnStatistics
 from distnn.tabular.targets import Classes, Quantity
 
 
-def kind_of(array):
-    if is_vector(array.type) or cells.is_list(array.type):
-        return "vector"
+def encoding_of(name, array, zone):
+    if is_vector(array.type) or is_list(array.type):
+        return Vector(name)
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
-        return "time"
-    return "category" if cells.is_text(array.type) else "number"
+        return Time(name, zone=zone)
+    return Category(name) if is_text(array.type) else Number(name)
 
 
 def roles_of(columns, classifies=True, codes=(), **settings):
-    features = {
-        name: "category" if name in codes else kind_of(columns[name])
+    encodings = {
+        name: Category(name) if name in codes else encoding_of(name, columns[name], settings.get("zone", "UTC"))
         for name in columns
         if name not in ("label", settings.get("weight"))
     }
-    return TableRoles(features, "label", "category" if classifies else "number", codes=frozenset(codes), **settings)
+    return TableRoles(list(encodings), encodings, "label", classifies, categorical=frozenset(codes), **settings)
 
 
-def survey(columns, roles, groups=None):
-    """Of the rows in the given groups, one after another."""
+def statistics_of(columns, roles, groups=None):
+    """Merges the statistics of the given groups of rows, one after another."""
     parts = [{name: array.take(rows) for name, array in columns.items()} for rows in groups] if groups else [columns]
-    return functools.reduce(Survey.merge, (Survey.of(part, roles) for part in parts))
+    return functools.reduce(ColumnStatistics.merge, map(roles.statistics, parts))
 
 
 def encoder_of(columns, groups=None, max_categories=10_000, **settings):
     columns = {**columns, "label": pa.array([0] * len(next(iter(columns.values()))))}
     roles = roles_of(columns, **settings)
-    roles = survey(columns, roles, groups).with_text_read(roles)
-    return survey(columns, roles, groups).encoder(roles, max_categories, {})[0]
+    roles = roles.with_text_parsed(statistics_of(columns, roles, groups))
+    return fit_encoder(roles, statistics_of(columns, roles, groups), max_categories, {})
 
 
 def fit_locally(frame, classifies=True, epochs=None, replicas=1, **settings):
-    columns = {name: to_arrow(frame, name) for name in frame.columns}
+    columns = {name: from_pandas(frame, name) for name in frame.columns}
     roles = roles_of(columns, classifies, **settings)
-    roles = survey(columns, roles).with_text_read(roles)
-    found, columns = survey(columns, roles), roles.usable(columns)
-    encoder, ramp_means = found.encoder(roles, 10_000, {})
+    roles = roles.with_text_parsed(roles.statistics(columns))
+    found, columns = roles.statistics(columns), roles.usable(columns)
+    encoder = fit_encoder(roles, found, 10_000, {})
     labels, kind = found.sketches["label"], type(columns["label"][0].as_py())
-    target = Classes.of("label", labels.counts, kind) if classifies else Quantity("label", *moments(labels))
-    inputs = encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes
-    with drawing_from(0):
-        network = TabularNetwork(*inputs, defaults.HIDDEN_LAYERS, defaults.DROPOUT, target.outputs)
+    target = Classes.of("label", labels.counts, kind) if classifies else Quantity("label", *labels.moments())
+    network = build_network(encoder, found, defaults.HIDDEN_LAYERS, defaults.DROPOUT, target.outputs, seed=0)
     batch_size = defaults.batch_size(found.rows)
     epochs = epochs or defaults.epochs(found.rows, found.copies, batch_size)
     optimizer = defaults.optimizer(network, defaults.LEARNING_RATE, defaults.weight_decay(network, found.rows), epochs)
@@ -65,5 +62,5 @@ def fit_locally(frame, classifies=True, epochs=None, replicas=1, **settings):
     trainer = Trainer(network, loss, optimizer, batch_size=batch_size, replicas=replicas, progress=False)
     history = trainer.fit((tuple(encoder.encode(columns)), target.encode(columns["label"])), epochs)
     results = ["rawPrediction", "probability", "prediction", "predictedLabel"] if classifies else ["prediction"]
-    outputs = dict(zip(results, results))
-    return FittedStage(network, encoder.names, history.epochs, encoder, target, outputs, roles.handle_invalid)
+    processing = Processing(encoder, target, dict(zip(results, results)), roles.handle_invalid)
+    return FittedStage(network, encoder.names, history.epochs, processing)

@@ -14,6 +14,7 @@ from pyspark.ml.linalg import Vectors
 
 from distnn.interop import load_stage
 from distnn.tabular import stage_format
+from distnn.tabular.model import processing_of
 from tests.tabular.tables import fit_locally
 
 FIXTURE = Path(__file__).parent / "stage-version-1"
@@ -30,6 +31,10 @@ def customers(rows=120):
 @pytest.fixture(scope="module")
 def stage():
     return fit_locally(customers())
+
+
+def handling_invalid(stage, policy):
+    return replace(stage, _processing=replace(processing_of(stage), handle_invalid=policy))
 
 
 def probabilities(stage, frame):
@@ -67,11 +72,11 @@ def test_a_row_of_nothing_scores_and_handle_invalid_skips_or_refuses_it(stage):
     blank = pd.DataFrame({"age": [None], "plan": [np.nan], "joined": [pd.NaT], "usage": [None]})
     assert probabilities(stage, blank).sum() == pytest.approx(1)
     frame = customers(4).assign(age=[20, None, 30, 40], plan=["free", "free", "gold", "paid"])
-    kept = replace(stage, _handle_invalid="skip").transform(frame)
+    kept = handling_invalid(stage, "skip").transform(frame)
     assert list(kept.index) == [0, 3] and (np.stack(kept.probability) == probabilities(stage, frame)[[0, 3]]).all()
-    assert replace(stage, _handle_invalid="skip").transform(blank).empty
+    assert handling_invalid(stage, "skip").transform(blank).empty
     with pytest.raises(ValueError, match="Column 'plan' holds 'gold'"):
-        replace(stage, _handle_invalid="error").transform(frame[2:])
+        handling_invalid(stage, "error").transform(frame[2:])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Spark ML's estimators, on raw columns."""
+"""The Spark ML estimators, which train a network on a DataFrame's raw columns."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ from distnn.spark.ml.persistence import StageReader, StageWriter
 from distnn.tabular import stage_format
 from distnn.tabular.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
 
-_STEPS = ("transforms", "augment")
+_TRANSFORM_PARAMS = ("transforms", "augment")
 
 
 class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
+    """The base class of the two estimators."""
+
     _input_kwargs: dict[str, Any]
 
     def setParams(self, **params: Any) -> Any:
@@ -33,8 +35,8 @@ class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
         return self._set(**params)
 
     def write(self) -> StageWriter:
-        steps = {name: stage_format.describe_transforms(self._value(name) or []) for name in _STEPS}
-        return StageWriter(self, stage_format.pack(steps, self.getModel()), aside=("model", *_STEPS))
+        steps = {name: stage_format.describe_transforms(self._value(name) or []) for name in _TRANSFORM_PARAMS}
+        return StageWriter(self, stage_format.pack(steps, self.getModel()), excluded=("model", *_TRANSFORM_PARAMS))
 
     @classmethod
     def read(cls) -> StageReader:
@@ -43,7 +45,7 @@ class NeuralEstimator(Estimator, EstimatorParams, MLReadable, MLWritable):
     @classmethod
     def _from_parts(cls, parts: list[stage_format.Part]) -> Any:
         saved, network = stage_format.unpack(parts)
-        objects = {name: stage_format.rebuild_transforms(saved[name]) for name in _STEPS if saved[name]}
+        objects = {name: stage_format.rebuild_transforms(saved[name]) for name in _TRANSFORM_PARAMS if saved[name]}
         return cls().setParams(**objects, **({} if network is None else {"model": network}))
 
 
@@ -139,8 +141,8 @@ def fit_model(
 
     With `seen_labels_only`, the labels 1 and 2 are two classes, where MLlib would count three.
     """
-    classifies, df = isinstance(stage, NeuralClassifier), as_training_rows(stage.getModel(), df)
-    kind = NeuralClassifierModel if classifies else NeuralRegressorModel
-    model = kind(*fit_stage(stage, df, classifies, validation, seen_labels_only))
+    df = as_training_rows(stage.getModel(), df)
+    kind = NeuralClassifierModel if isinstance(stage, NeuralClassifier) else NeuralRegressorModel
+    model = kind(*fit_stage(stage, df, validation, seen_labels_only))
     remember_classes(model.network, df)
     return stage._copyValues(model._resetUid(stage.uid))

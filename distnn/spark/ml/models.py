@@ -1,4 +1,4 @@
-"""The models that the ML stages fit."""
+"""The Spark ML models that the estimators return, which add predictions to a DataFrame."""
 
 from __future__ import annotations
 
@@ -21,13 +21,12 @@ from distnn.data.columns import plain_errors
 from distnn.nn.module import Module
 from distnn.spark.columns import columns_of, origin_of
 from distnn.spark.images import as_trained
-from distnn.spark.ml.params import ClassifierParams, StageParams
+from distnn.spark.ml.params import ClassifierParams, StageParams, feature_names, output_cols
 from distnn.spark.ml.persistence import StageReader, StageWriter
 from distnn.spark.predict import pack, unpacked, with_scores
 from distnn.spark.shipping import ship_distnn
 from distnn.tabular import stage_format
-from distnn.tabular.encoder import TableEncoder
-from distnn.tabular.model import FittedStage, Processing, processing_of
+from distnn.tabular.model import FittedStage, Processing, TableEncoder, processing_of
 from distnn.tabular.targets import Classes
 from distnn.train.history import History
 
@@ -36,6 +35,8 @@ _INDEXED_LABEL = "indexedLabel"
 
 
 class NeuralModel(Model, StageParams, MLReadable, MLWritable):
+    """The base class of the two models. It wraps a `FittedStage`."""
+
     def __init__(self, fitted: FittedStage, history: History) -> None:
         super().__init__()
         self._fitted, self._history = fitted, history
@@ -51,13 +52,13 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
     @property
     def stage(self) -> FittedStage:
         """This model with its present Params, as an object that scores pandas frames and needs no Spark."""
-        features = self._feature_names()
+        features = feature_names(self)
         if len(features) != len(self._fitted.features):
             raise ValueError(
                 f"The model was fitted to the columns {self._fitted.features}, but featuresCol is {features}."
             )
-        settings = {"_output_cols": self._output_cols(), "_handle_invalid": self.getHandleInvalid()}
-        return replace(self._fitted, features=features, **settings)
+        settings: dict[str, Any] = {"output_cols": output_cols(self), "handle_invalid": self.getHandleInvalid()}
+        return replace(self._fitted, features=features, _processing=replace(processing_of(self._fitted), **settings))
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         stage, df = self.stage, as_trained(self.network, dataset)
@@ -73,7 +74,7 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
         origin = None if isinstance(processing.encoder, TableEncoder) else origin_of(df, stage.features)
         label = self.getLabelCol() if _INDEXED_LABEL in outputs else None
         inputs = columns_of(df, [*stage.features, *filter(None, [origin, label])])
-        with plain_errors():  # No rows show what the types alone can: a wrong one, and those of the results.
+        with plain_errors():  # Scoring zero rows checks the input types, and gives the results' types.
             empty = [_no_rows(field.dataType) for field in df.select(inputs).schema]
             if isinstance(processing.encoder, TableEncoder):
                 processing.encoder.encode(dict(zip(processing.encoder.names, empty[: len(features)])))
@@ -83,13 +84,9 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
         package = pack(stage.network, processing)
         score = functools.partial(_score, package, bool(origin), bool(label))
         name = f"scores_{uuid.uuid4().hex}"
-        scored, scores = (
-            with_scores(df, inputs, score, StructField(name, from_arrow_type(results))),
-            F.col(name),
-        )
-        if (
-            processing.handle_invalid == "skip"
-        ):  # A filter would be pushed below the projection, and score each row twice.
+        scored, scores = with_scores(df, inputs, score, StructField(name, from_arrow_type(results))), F.col(name)
+        if processing.handle_invalid == "skip":
+            # Spark would push a filter below the projection, and so score each row twice.
             scored = scored.withColumn(name, F.explode(F.filter(F.array(scores), lambda each: each.isNotNull())))
         columns = [
             F.when(scores.isNotNull(), array_to_vector(scores[result])) if result in _VECTORS else scores[result]
@@ -118,7 +115,7 @@ class NeuralModel(Model, StageParams, MLReadable, MLWritable):
 
 
 class NeuralClassifierModel(NeuralModel, ClassifierParams):
-    """What a `NeuralClassifier` fits. It has its `network`, `history` and `labels`.
+    """A fitted `NeuralClassifier`. It has its `network`, `history` and `labels`.
 
     `transform` adds `rawPrediction`, `probability`, `prediction` and `predictedLabel`. It is lazy, and works on
     streams, over Spark Connect and on pandas frames.
@@ -126,7 +123,7 @@ class NeuralClassifierModel(NeuralModel, ClassifierParams):
 
     @property
     def labels(self) -> list[Any]:
-        """In the order of `probability`."""
+        """The labels, in the order of `probability`."""
         return self._fitted.labels or []
 
     @property
@@ -139,7 +136,7 @@ class NeuralClassifierModel(NeuralModel, ClassifierParams):
 
 
 class NeuralRegressorModel(NeuralModel):
-    """What a `NeuralRegressor` fits. It has its `network` and `history`, and `transform` adds `prediction`."""
+    """A fitted `NeuralRegressor`. It has its `network` and `history`, and `transform` adds `prediction`."""
 
 
 def _no_rows(kind: DataType) -> pa.Array:
@@ -154,12 +151,10 @@ def _score(package: bytes, has_origin: bool, has_label: bool, arrays: Sequence[p
 def _results(
     network: Module, processing: Processing, has_origin: bool, has_label: bool, arrays: Sequence[pa.Array]
 ) -> pa.StructArray:
-    """`arrays` are the features, then the origins and the labels, if they are there."""
+    """Scores one batch. `arrays` holds the features, and then the origins and the labels if there are any."""
     count = len(processing.encoder.names)
     scores = processing.score(network, arrays[:count], arrays[count] if has_origin else None)
     if not (has_label and isinstance(processing.target, Classes)):
         return scores
-    names = [*(field.name for field in scores.type), _INDEXED_LABEL]
-    return pa.StructArray.from_arrays(
-        [*scores.flatten(), processing.target.indexed(arrays[-1])], names, mask=scores.is_null()
-    )
+    names, labels = [*(field.name for field in scores.type), _INDEXED_LABEL], processing.target.indexed(arrays[-1])
+    return pa.StructArray.from_arrays([*scores.flatten(), labels], names, mask=scores.is_null())

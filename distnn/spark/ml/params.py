@@ -1,4 +1,4 @@
-"""The Params of the ML stages."""
+"""The Params of the ML stages, with the checks of their values."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from distnn.arguments import whole_number
 from distnn.data.columns import plain_errors
 from distnn.data.readers import input_shapes
 from distnn.nn.module import Module
-from distnn.tabular import columns as cells
+from distnn.tabular.columns import as_text
 from distnn.tabular.defaults import DROPOUT, HIDDEN_LAYERS, LEARNING_RATE
 from distnn.train.config import transform_list
 
@@ -23,7 +23,7 @@ Check = Callable[[str, Any], Any]
 
 
 def _declare(name: str, check: Check, doc: str) -> tuple[Param, Callable[[Any], Any], Callable[[Any, Any], Any]]:
-    """A Param with its getter and its setter. None always stands for the default."""
+    """Returns a Param with its getter and its setter. None always stands for the default."""
 
     def get(self: Any) -> Any:
         return self._value(name)
@@ -71,7 +71,7 @@ def _shape(_: str, value: Any) -> Any:
     several = isinstance(value, list | tuple) and any(each is None or isinstance(each, list | tuple) for each in value)
     with plain_errors():
         shapes = input_shapes(value, len(value) if several else 1)
-    lists = [shape if shape is None else list(shape) for shape in shapes]  # explainParams trips over a tuple.
+    lists = [shape if shape is None else list(shape) for shape in shapes]  # explainParams fails on a tuple.
     return lists if several else lists[0]
 
 
@@ -90,7 +90,7 @@ def _module(name: str, value: Any) -> Module:
 def _class_weight(name: str, value: Any) -> Any:
     weight = _below(math.inf)
     if isinstance(value, Mapping):  # The keys become text, as they would in JSON.
-        return {cells.texts(name, pa.array([key]))[0].as_py(): weight(name, each) for key, each in value.items()}
+        return {as_text(name, pa.array([key]))[0].as_py(): weight(name, each) for key, each in value.items()}
     if not isinstance(value, str):
         return [weight(name, each) for each in TypeConverters.toList(value)]
     if value != "balanced":
@@ -99,7 +99,7 @@ def _class_weight(name: str, value: Any) -> Any:
 
 
 class StageParams(Params):
-    """What an estimator and its model share."""
+    """The Params that an estimator and its model share."""
 
     featuresCol, getFeaturesCol, setFeaturesCol = _declare(
         "featuresCol", _features, "a column's name, or a list of them"
@@ -123,25 +123,27 @@ class StageParams(Params):
         "handleInvalid", _policy, "for a row with a null, NaN or unseen category: 'keep', 'skip' or 'error'"
     )
     hiddenLayers, getHiddenLayers, setHiddenLayers = _declare("hiddenLayers", _sizes, "the built network's widths")
-    dropout, getDropout, setDropout = _declare("dropout", _below(1), "after each of the built network's hidden layers")
+    dropout, getDropout, setDropout = _declare(
+        "dropout", _below(1), "the rate after each hidden layer of the built network"
+    )
     inputShape, getInputShape, setInputShape = _declare("inputShape", _shape, "the shape in which `model` takes a row")
-    epochs, getEpochs, setEpochs = _declare("epochs", _whole(1), "passes over the rows; None suits their number")
+    epochs, getEpochs, setEpochs = _declare("epochs", _whole(1), "passes over the rows; None chooses by the row count")
     batchSize, getBatchSize, setBatchSize = _declare(
-        "batchSize", _whole(1), "rows in a step, over all replicas; None suits their number"
+        "batchSize", _whole(1), "rows in a step, over all replicas; None chooses by the row count"
     )
     learningRate, getLearningRate, setLearningRate = _declare(
         "learningRate", _below(math.inf), "AdamW's peak rate, after a short warm-up and before a cosine decay"
     )
     weightDecay, getWeightDecay, setWeightDecay = _declare(
-        "weightDecay", _below(math.inf), "AdamW's weight decay; None suits the number of rows"
+        "weightDecay", _below(math.inf), "AdamW's weight decay; None chooses by the row count"
     )
     replicas, getReplicas, setReplicas = _declare(
         "replicas",
         _whole(1),
-        "how many replicas share a batch; None suits the cluster. Fix it for the same bits anywhere",
+        "how many replicas share a batch; None chooses by the cluster. Set it for identical results on any cluster",
     )
     seed, getSeed, setSeed = _declare(
-        "seed", _whole(0), "fixes the built network's first weights, row order and dropout"
+        "seed", _whole(0), "fixes the built network's initial weights, row order and dropout"
     )
     checkpointDir, getCheckpointDir, setCheckpointDir = _declare(
         "checkpointDir",
@@ -159,23 +161,6 @@ class StageParams(Params):
     def _value(self, name: str) -> Any:
         value = self._paramMap.get(self.getParam(name))
         return self._defaultParamMap.get(self.getParam(name)) if value is None else value
-
-    def _changed(self) -> set[str]:
-        """The Params that are set to something, other than their defaults."""
-        given = self._paramMap.items()
-        return {param.name for param, value in given if value not in (None, [], self._defaultParamMap.get(param))}
-
-    def _feature_names(self) -> list[str]:
-        return _names("featuresCol", self.getFeaturesCol())
-
-    def _output_cols(self) -> dict[str, str]:
-        """The wanted results' columns. An empty name leaves one out."""
-        results = ("rawPrediction", "probability", "prediction", "predictedLabel")
-        names = {result: self._value(f"{result}Col") for result in results if self.hasParam(f"{result}Col")}
-        wanted = {result: name for result, name in names.items() if name}
-        if len(set(map(str.lower, wanted.values()))) < len(wanted):
-            raise ValueError(f"Each output column needs a name of its own, but they are {wanted}.")
-        return wanted
 
 
 class ClassifierParams(StageParams):
@@ -200,7 +185,7 @@ class ClassifierParams(StageParams):
 
 
 class EstimatorParams(StageParams):
-    """The Params that hold objects. A fitted model has what it needs of them in itself."""
+    """The Params that hold objects. A fitted model lacks them, as it holds its own network and transforms."""
 
     model, getModel, setModel = _declare(
         "model",
@@ -210,9 +195,31 @@ class EstimatorParams(StageParams):
     transforms, getTransforms, setTransforms = _declare(
         "transforms", transform_list, "functions f(batch, rng) on `model`'s inputs, in training and in transform"
     )
-    augment, getAugment, setAugment = _declare("augment", transform_list, "the same, in training only")
+    augment, getAugment, setAugment = _declare(
+        "augment", transform_list, "functions like `transforms`, applied in training only"
+    )
     trainerOptions, getTrainerOptions, setTrainerOptions = _declare(
         "trainerOptions",
         lambda _, options: dict(options),
         "more of SparkTrainer's arguments, such as port or callbacks",
     )
+
+
+def changed_params(stage: StageParams) -> set[str]:
+    """Returns the names of the Params that are set to something other than their defaults."""
+    given = stage._paramMap.items()
+    return {param.name for param, value in given if value not in (None, [], stage._defaultParamMap.get(param))}
+
+
+def feature_names(stage: StageParams) -> list[str]:
+    return _names("featuresCol", stage.getFeaturesCol())
+
+
+def output_cols(stage: StageParams) -> dict[str, str]:
+    """Returns the column for each result that is wanted. An empty name leaves a result out."""
+    results = ("rawPrediction", "probability", "prediction", "predictedLabel")
+    names = {result: stage._value(f"{result}Col") for result in results if stage.hasParam(f"{result}Col")}
+    wanted = {result: name for result, name in names.items() if name}
+    if len(set(map(str.lower, wanted.values()))) < len(wanted):
+        raise ValueError(f"Each output column needs a name of its own, but they are {wanted}.")
+    return wanted

@@ -1,4 +1,4 @@
-"""Saving and loading the ML stages through Spark, in MLlib's layout."""
+"""Saves and loads the ML stages through Spark, in MLlib's layout."""
 
 from __future__ import annotations
 
@@ -24,25 +24,25 @@ from distnn.tabular.stage_format import FOLDER, SCHEMA, Part
 logger = logging.getLogger("distnn")
 
 _METADATA = "metadata"
-NOTE = "command.json"  # What the command saves beside a stage.
+NOTE = "command.json"  # `distnn train` saves this file beside a stage.
 STAGE = Result("a saved stage", f"/{FOLDER}/", (f"/{FOLDER}", f"/{_METADATA}"), (f"/{NOTE}",))
 
 
 class StageWriter(MLWriter):
-    """All that can fail in a stage itself does so when this is made, before anything is overwritten."""
+    """Saves a stage. The constructor serialises it, so a stage that cannot be saved fails before any overwriting."""
 
-    def __init__(self, stage: Params, parts: list[Part], aside: tuple[str, ...] = ()) -> None:
+    def __init__(self, stage: Params, parts: list[Part], excluded: tuple[str, ...] = ()) -> None:
         super().__init__()
         self._parts = parts
         params, defaults = (
-            {param.name: value for param, value in values.items() if param.name not in aside}
+            {param.name: value for param, value in values.items() if param.name not in excluded}
             for values in (stage._paramMap, stage._defaultParamMap)
         )
         try:
             json.dumps(params)
         except TypeError as error:
             raise TypeError(f"Cannot save trainerOptions ({error}). Call setTrainerOptions(None) first.") from None
-        # Under its public name, so that the class's source file is free to move.
+        # The class is saved under its public name, so that its source file is free to move.
         module = "distnn.spark" if type(stage).__module__.startswith("distnn.") else type(stage).__module__
         name = f"{module}.{type(stage).__name__}"
         self._metadata = {"class": name, "uid": stage.uid, "paramMap": params, "defaultParamMap": defaults}
@@ -70,7 +70,7 @@ class StageWriter(MLWriter):
         spark.createDataFrame([(metadata,)], "value string").coalesce(1).write.mode(mode).text(_within(path, _METADATA))
 
     def _check_holds_a_stage(self, path: str) -> None:
-        """Tells a stage by its table's columns, as MLlib's own models have the same two folders."""
+        """Recognises a stage by its table's columns, as MLlib's own models have the same two folders."""
         refusal = FileExistsError(f"{path!r} holds other data than {STAGE.noun}. Save under a new name.")
         try:
             columns = self.sparkSession.read.parquet(escape_pattern(_within(path, FOLDER))).columns
@@ -92,7 +92,7 @@ class StageWriter(MLWriter):
             self._delete_over_connect(spare)
             raise
         try:
-            self._empty(_within(path, _METADATA))  # Or the new network could be loaded with the old Params.
+            self._empty(_within(path, _METADATA))  # Otherwise the new network could load with the old Params.
             self._write(path, "overwrite")
         except BaseException:
             logger.warning("The save to '%s' was cut short, and is tried once more. A whole copy is '%s'.", path, spare)
@@ -102,7 +102,7 @@ class StageWriter(MLWriter):
         self._delete_over_connect(spare)
 
     def _list_over_connect(self, path: str) -> list[str]:
-        """The files that Spark's readers see, each with the folder that it is in."""
+        """Lists the files that Spark's readers see, each with the folder that it is in."""
         reader = self.sparkSession.read.format("binaryFile").option("recursiveFileLookup", True)
         try:
             files = reader.load(escape_pattern(path)).inputFiles()
@@ -145,11 +145,11 @@ class StageReader(MLReader):
 def _for_spark(path: storage.Location) -> str:
     """Removes a URI's credentials and options, which Spark would repeat in its errors, log and folder names."""
     path = str(path).removesuffix("/")
-    if not storage.is_uri(path) or re.fullmatch(r"file:///[^?]*(\?(?![\w.-]+=)[^?]*)*", path):  # It is all a name.
+    if not storage.is_uri(path) or re.fullmatch(r"file:///[^?]*(\?(?![\w.-]+=)[^?]*)*", path):  # It has no options.
         return path
     return storage.without_credentials(path).partition("?")[0].removesuffix("/")
 
 
 def _within(path: str, name: str) -> str:
-    """To Spark, a question mark is a part of the path. `storage.join` would take it for the start of options."""
+    """Joins a path for Spark, to which a question mark is part of it. `storage.join` would read options there."""
     return f"{path}/{name}"

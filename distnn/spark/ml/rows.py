@@ -1,4 +1,4 @@
-"""A stage's passes over its training rows: surveying them, counting categories, and encoding."""
+"""The Spark jobs over a stage's training rows, which gather statistics, count categories, and encode the rows."""
 
 from __future__ import annotations
 
@@ -14,28 +14,27 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
-from distnn.data.arrow import in_slices, name_rows
+from distnn.data.arrow import Columns, in_slices, name_rows
 from distnn.data.columns import DataError, store
 from distnn.data.summary import Packed, no_rows, pack
 from distnn.spark.columns import EncodedFrame, columns_of
 from distnn.spark.job import run_job
 from distnn.spark.shipping import ship_distnn
-from distnn.tabular import columns as cells
-from distnn.tabular.columns import Columns
-from distnn.tabular.encoder import Encoder, PlainColumns
-from distnn.tabular.sketches import count_values
-from distnn.tabular.statistics import Survey, TableRoles
+from distnn.tabular.columns import as_categories, as_numbers
+from distnn.tabular.fit import TableRoles
+from distnn.tabular.model import Encoder, PlainColumns
+from distnn.tabular.statistics import ColumnStatistics, count_values
 from distnn.tabular.targets import Target
 
-Outcome = Survey | DataError | None
+Outcome = ColumnStatistics | DataError | None
 
 
-def survey(df: DataFrame, roles: TableRoles, name: str) -> Survey:
-    """One job. A fault in the rows travels in the survey's place, so that Spark neither retries nor wraps it."""
+def gather_statistics(df: DataFrame, roles: TableRoles, name: str) -> ColumnStatistics:
+    """Runs one job. Its tasks return a `DataError` and do not raise it, so that Spark neither retries nor wraps it."""
 
     def run() -> Outcome:
         ship_distnn(df.sparkSession)
-        outcomes = _map(df, roles, partial(_survey_partition, roles), "outcome binary").rdd
+        outcomes = _map(df, roles, partial(_partition_statistics, roles), "outcome binary").rdd
         return outcomes.map(lambda row: pickle.loads(row[0])).treeAggregate(None, _merge, _merge)
 
     outcome = run_job(df.sparkSession.sparkContext, f"distnn: surveying the {name} data", run)
@@ -46,28 +45,31 @@ def survey(df: DataFrame, roles: TableRoles, name: str) -> Survey:
     return outcome
 
 
-def frequent_values(df: DataFrame, roles: TableRoles, found: Survey, most: int) -> dict[str, Counter[str]]:
-    """The commonest values of the categories that have too many to count in memory. Spark's shuffle counts them."""
-    names = found.uncounted(roles)
+def frequent_values(
+    df: DataFrame, roles: TableRoles, statistics: ColumnStatistics, most: int
+) -> dict[str, Counter[str]]:
+    """Finds the commonest values of the categories that have too many to count in memory, with a shuffle."""
+    names = statistics.uncounted
     frequent: dict[str, Counter[str]] = {name: Counter() for name in names}
     if names:
         counts = _map(df, roles, partial(_count, roles, names), "place int, value string, rows long")
         counts = counts.groupBy("place", "value").agg(F.sum("rows").alias("rows"))
         rank = F.row_number().over(Window.partitionBy("place").orderBy(F.desc("rows"), "value"))
-        top = counts.where(F.col("rows") >= found.least_rows).withColumn("rank", rank).where(F.col("rank") <= most)
+        top = counts.where(F.col("rows") >= statistics.least_rows)
+        top = top.withColumn("rank", rank).where(F.col("rank") <= most)
         for place, value, rows, _ in run_job(df.sparkSession.sparkContext, "distnn: counting categories", top.collect):
             frequent[names[place]][value] = rows
     return frequent
 
 
-def checksum(df: DataFrame, roles: TableRoles) -> str:
-    """Of the rows, in any order."""
+def rows_checksum(df: DataFrame, roles: TableRoles) -> str:
+    """Returns a checksum that does not depend on the order of the rows."""
     rows = df.select(columns_of(df, roles.names))
     total = rows.select(F.sum(F.xxhash64(*rows.columns).cast("decimal(38, 0)")))
     return str(run_job(df.sparkSession.sparkContext, "distnn: identifying the data", total.collect)[0][0])
 
 
-def encoded(df: DataFrame, roles: TableRoles, encoder: Encoder, target: Target) -> EncodedFrame:
+def encoded_rows(df: DataFrame, roles: TableRoles, encoder: Encoder, target: Target) -> EncodedFrame:
     """Returns the rows with the function that encodes them while a `SparkTrainer` shards them."""
     return EncodedFrame(df, roles.names, partial(_encode, roles, encoder, target))
 
@@ -79,29 +81,30 @@ def _map(df: DataFrame, roles: TableRoles, function: Callable, schema: Any) -> D
     return df.select(columns_of(df, roles.names)).mapInArrow(on_columns, schema)
 
 
-def _survey_partition(roles: TableRoles, batches: Iterable[Columns]) -> Iterator[pa.RecordBatch]:
+def _partition_statistics(roles: TableRoles, batches: Iterable[Columns]) -> Iterator[pa.RecordBatch]:
     outcome: Outcome = None
     try:
         for columns in batches:
-            outcome = _merge(outcome, Survey.of(columns, roles))
+            outcome = _merge(outcome, roles.statistics(columns))
     except DataError as error:
         outcome = error
     yield pa.record_batch([pa.array([pickle.dumps(outcome)])], names=["outcome"])
 
 
 def _merge(first: Outcome, second: Outcome) -> Outcome:
-    if errors := [each for each in (first, second) if isinstance(each, DataError)]:
-        return min(errors, key=str)
-    try:
-        return first.merge(second) if isinstance(first, Survey) and isinstance(second, Survey) else first or second
-    except DataError as error:
-        return error
+    if isinstance(first, ColumnStatistics) and isinstance(second, ColumnStatistics):
+        try:
+            return first.merge(second)
+        except DataError as error:
+            return error
+    errors = [each for each in (first, second) if isinstance(each, DataError)]
+    return min(errors, key=str) if errors else first or second
 
 
 def _count(roles: TableRoles, names: list[str], batches: Iterable[Columns]) -> Iterator[pa.RecordBatch]:
     for columns in map(roles.usable, batches):
         for place, name in enumerate(names):
-            values, rows = count_values(cells.categories(name, columns[name]), roles.copies(columns))
+            values, rows = count_values(as_categories(name, columns[name]), roles.copies(columns))
             places = pa.array(np.full(len(rows), place, np.int32))
             yield pa.record_batch([places, values, rows], names=["place", "value", "rows"])
 
@@ -116,5 +119,5 @@ def _encode(
     for first_row, columns in slices:
         label = store(f"Column '{roles.label}'", target.encode(columns[roles.label]))
         weight = roles.weight
-        weights = store(f"Column '{weight}'", cells.numbers(weight, columns[weight])) if weight else None
+        weights = store(f"Column '{weight}'", as_numbers(weight, columns[weight])) if weight else None
         yield pack(encoder.read(columns), [label], weights, partial(name_rows, features, columns, first_row, source))

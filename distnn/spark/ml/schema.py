@@ -1,4 +1,4 @@
-"""What a stage makes of a DataFrame's schema, before any job starts."""
+"""Checks the Spark types of a stage's columns, and chooses an encoding for each, before any job starts."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn.spark.columns import find_field, is_vector, origin_of, plain_column, quoted
-from distnn.spark.ml.params import EstimatorParams
-from distnn.tabular.columns import Kind
-from distnn.tabular.statistics import TableRoles
+from distnn.spark.ml.params import ClassifierParams, EstimatorParams, feature_names
+from distnn.tabular.encodings import Category, Encoding, Number, Time, Vector
+from distnn.tabular.fit import TableRoles
 
 
-def table_roles(df: DataFrame, stage: EstimatorParams, classifies: bool) -> TableRoles:
-    fields = [find_field(df, name, "featuresCol") for name in stage._feature_names()]
+def table_roles(df: DataFrame, stage: EstimatorParams) -> TableRoles:
+    classifies = isinstance(stage, ClassifierParams)
+    fields = [find_field(df, name, "featuresCol") for name in feature_names(stage)]
     label = find_field(df, stage.getLabelCol(), "labelCol")
     if label in fields:
         raise ValueError(f"The label '{label.name}' is among the features, so the model would only copy it. Remove it.")
@@ -31,35 +32,37 @@ def table_roles(df: DataFrame, stage: EstimatorParams, classifies: bool) -> Tabl
     if weight:
         _check_type(weight, "weightCol", T.NumericType, "numbers")
     codes = [find_field(df, name, "categoricalCols") for name in stage.getCategoricalCols()]
-    if strays := [field.name for field in codes if field not in (*fields, label)]:
-        raise ValueError(f"categoricalCols has {strays}, which featuresCol does not. Add them there.")
+    if unused := [field.name for field in codes if field not in (*fields, label)]:
+        raise ValueError(f"categoricalCols has {unused}, which featuresCol does not. Add them there.")
     own_network = stage.getModel() is not None
     for field in fields if own_network else ():
         _check_plain(field)
+    names, zone = [field.name for field in fields], _time_zone(df)
     return TableRoles(
-        {field.name: None if own_network else _kind(field, field in codes) for field in fields},
+        names,
+        {} if own_network else {field.name: _encoding(field, field in codes, zone) for field in fields},
         label.name,
-        "category" if classifies else "number",
+        classifies,
         weight.name if weight else None,
         stage.getHandleInvalid(),
-        _time_zone(df),
-        origin_of(df, [field.name for field in fields]) if own_network else None,
+        zone,
+        origin_of(df, names) if own_network else None,
         frozenset(field.name for field in codes),
     )
 
 
 @contextlib.contextmanager
 def split_validation(
-    df: DataFrame, roles: TableRoles, indicator: str | None
+    df: DataFrame, roles: TableRoles, indicator: str | None, given: DataFrame | None
 ) -> Iterator[tuple[DataFrame, DataFrame | None]]:
-    """The training and validation rows. The indicator may be random, so it is computed once, and kept for the block."""
-    if not indicator:
-        yield df, None
+    """Yields the training rows, and the `given` or marked validation rows. Marks may be random, so they are cached."""
+    if given is not None or not indicator:
+        yield df, given
         return
     field = find_field(df, indicator, "validationIndicatorCol")
     _check_type(field, "validationIndicatorCol", T.BooleanType, "booleans")
     flag = f"held_out_{uuid.uuid4().hex}"
-    marked = F.when(plain_column(field), F.lit(flag))  # Its own text gives each fit a plan, and so a cache, of its own.
+    marked = F.when(plain_column(field), F.lit(flag))  # A unique literal keeps two fits from sharing a cache.
     rows = df.select(*map(quoted, roles.names), marked.alias(flag)).persist(StorageLevel.DISK_ONLY)
     try:
         yield rows.where(F.isnull(flag)), rows.where(~F.isnull(flag))
@@ -74,26 +77,26 @@ def label_type(field: T.StructField) -> type:
 
 
 def indexed_count(field: T.StructField) -> int:
-    """How many values a StringIndexer has numbered in this column. 0 for any other."""
+    """Returns how many values a StringIndexer has numbered in this column, or 0 if none made it."""
     attribute = field.metadata.get("ml_attr", {})
     return attribute.get("num_vals", len(attribute.get("vals", []))) if attribute.get("type") == "nominal" else 0
 
 
-def _kind(field: T.StructField, is_code: bool) -> Kind:
+def _encoding(field: T.StructField, is_code: bool, zone: str) -> Encoding:
     kind = element = field.dataType
     while isinstance(element, T.ArrayType):
         element = element.elementType
     if is_code or isinstance(kind, T.StringType) or _is_indexed(field):
         _check_type(field, "categoricalCols", T.NumericType | T.BooleanType | T.StringType, "numbers or strings")
-        return "category"
+        return Category(field.name)
     if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType):
-        return "time"
+        return Time(field.name, zone=zone)
     if isinstance(kind, T.NumericType | T.BooleanType | T.DayTimeIntervalType | T.NullType):
-        return "number"
-    if kind.typeName().startswith("time"):  # The time of day, from Spark 4.1.
-        return "number"
+        return Number(field.name)
+    if kind.typeName().startswith("time"):  # Spark 4.1 added a type for the time of day.
+        return Number(field.name)
     if is_vector(kind) or isinstance(element, T.NumericType | T.BooleanType):
-        return "vector"
+        return Vector(field.name)
     fixes = {
         T.BinaryType: "For images, pass model= and transforms=[DecodeImage()]",
         T.StringType: "Make a vector of it with CountVectorizer",
@@ -106,16 +109,15 @@ def _kind(field: T.StructField, is_code: bool) -> Kind:
 
 
 def _is_indexed(field: T.StructField) -> bool:
-    """Bucketizer's output is nominal too, but has an order."""
+    """Tells whether the column holds unordered indices. Bucketizer's output is nominal too, but has an order."""
     return indexed_count(field) > 0 and not field.metadata["ml_attr"].get("ord")
 
 
 def _check_plain(field: T.StructField) -> None:
     if not is_vector(field.dataType):
+        kinds = T.NumericType | T.BooleanType | T.ArrayType | T.BinaryType
         wanted = "numbers, arrays, vectors or binary. Without model=, raw columns are encoded"
-        _check_type(
-            field, "With model=, featuresCol", T.NumericType | T.BooleanType | T.ArrayType | T.BinaryType, wanted
-        )
+        _check_type(field, "With model=, featuresCol", kinds, wanted)
 
 
 def _check_type(field: T.StructField, subject: str, kinds: Any, wanted: str) -> None:
@@ -126,7 +128,7 @@ def _check_type(field: T.StructField, subject: str, kinds: Any, wanted: str) -> 
 
 
 def _time_zone(df: DataFrame) -> str:
-    """The session's, spelled as Arrow knows it: Spark also takes "PST" and "GMT+8"."""
+    """Returns the session's time zone under a name that Arrow knows. Spark also takes "PST" and "GMT+8"."""
     spark: Any = df.sparkSession
     zones = spark._jvm.org.apache.spark.sql.catalyst.util.DateTimeUtils
     zone = zones.getZoneId(spark.conf.get("spark.sql.session.timeZone")).normalized().getId()

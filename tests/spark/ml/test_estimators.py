@@ -25,6 +25,7 @@ from distnn import data, manual_seed, models, nn
 from distnn.interop import TorchModule, load_stage, log_mlflow_model
 from distnn.metrics import Metric
 from distnn.spark import NeuralClassifier, NeuralClassifierModel, NeuralRegressor, NeuralRegressorModel
+from distnn.tabular.model import processing_of
 from tests.tabular.tables import fit_locally
 
 slow = pytest.mark.slow
@@ -131,8 +132,11 @@ def test_save_and_load(fitted, df, tmp_path):
     loaded = NeuralClassifierModel.load(path)
     assert (loaded.uid, loaded.history, loaded.getEpochs()) == (fitted.uid, fitted.history, 8)
     assert loaded.transform(df).columns[len(df.columns) :] == ["probability", "guess", "predictedLabel"]
-    assert same_weights(loaded.network, fitted.network) and loaded.stage._encoder == fitted.stage._encoder
-    assert load_stage(path)._output_cols == loaded.stage._output_cols
+    assert (
+        same_weights(loaded.network, fitted.network)
+        and processing_of(loaded.stage).encoder == processing_of(fitted.stage).encoder
+    )
+    assert processing_of(load_stage(path)).output_cols == processing_of(loaded.stage).output_cols
     with pytest.raises(ValueError, match="it is a NeuralClassifierModel, not a NeuralRegressorModel"):
         NeuralRegressorModel.load(path)
 
@@ -381,7 +385,7 @@ def test_the_commonest_of_very_many_categories_are_found_exactly(spark):
     user = "concat('u', if(id < 60000, id + 1000, floor(sqrt(id - 60000))))"
     df = spark.range(0, 60_400, 1, 3).selectExpr(f"{user} user", "id % 2 label")
     model = NeuralClassifier(featuresCol="user", maxCategories=4, epochs=1, batchSize=4096).fit(df)
-    assert model.stage._encoder.encodings[0].values == ["u19", "u18", "u17", "u16"]
+    assert processing_of(model.stage).encoder.encodings[0].values == ["u19", "u18", "u17", "u16"]
 
 
 @slow

@@ -12,12 +12,11 @@ import pytest
 from distnn.data.arrow import VECTOR_TYPE
 from distnn.data.columns import DataError
 from distnn.data.values import to_dense
-from distnn.tabular import columns as cells
-from distnn.tabular import sketches
+from distnn.tabular.columns import as_seconds, as_text, missing_rows
 from distnn.tabular.encodings import Scale
-from distnn.tabular.sketches import NumberSketch
+from distnn.tabular.statistics import NARROW, SAMPLE_SIZE, NumberSketch
 from distnn.tabular.targets import Classes
-from tests.tabular.tables import encoder_of, roles_of, survey
+from tests.tabular.tables import encoder_of, roles_of, statistics_of
 
 RNG = np.random.default_rng(0)
 
@@ -48,18 +47,18 @@ def test_what_is_learned_does_not_depend_on_order_or_partitioning():
         "wide": vectors(RNG.normal(size=(rows, 300)) * (RNG.random((rows, 300)) < 0.01), RNG.random(rows) < 0.7),
     }
     whole = encoder_of(columns, max_categories=40)
-    assert len(np.unique(heavy)) > sketches.SAMPLE_SIZE and whole.encodings[2].rare is None
+    assert len(np.unique(heavy)) > SAMPLE_SIZE and whole.encodings[2].rare is None
     for order, cuts in (np.arange(rows), [0, 1, 40]), (RNG.permutation(rows), [5, 3000, 3000, 8000]):
         assert repr(encoder_of(columns, np.split(order, cuts), max_categories=40)) == repr(whole)
 
 
-def test_a_survey_of_ids_stays_small():
+def test_the_statistics_of_ids_stay_small():
     def size(rows):
         ids = np.arange(rows)
         columns = {"text": pa.array(ids).cast(pa.string()), "number": pa.array(ids), "label": pa.array(ids % 2)}
         roles = roles_of(columns)
-        found = survey(columns, roles, np.array_split(ids, 10))
-        assert found.uncounted(roles) == ["text"]
+        found = statistics_of(columns, roles, np.array_split(ids, 10))
+        assert found.uncounted == ["text"]
         return len(pickle.dumps(found))
 
     assert max(size(60_000), size(200_000)) < 80_000
@@ -160,7 +159,7 @@ def test_dense_sparse_and_mixed_vectors_and_arrays_are_the_same(size):
     gapped = [form.take(pa.array([3, None, *range(60)])) for form in forms]
     first, *others = (encoded(encoders[0], x=form)[0] for form in gapped)
     assert all((first == other).all() for other in others) and (first[0] == first[5]).all()
-    if size > sketches.NARROW:
+    if size > NARROW:
         assert not first[1].any() and (np.abs(first).max(axis=0) == 1).all() and np.ptp(first[2:, 0]) == 1
 
 
@@ -191,7 +190,7 @@ def test_a_column_that_would_be_misread_is_refused(trained, given, message):
 
 def test_missing_finds_elements_at_any_depth():
     nested = pa.array([[[9.0]], [[1.0, 2.0]], None, [[1.0], [np.nan]], [[None]], [None], []]).slice(1)
-    assert cells.missing(nested).tolist() == [False, True, True, True, True, False]
+    assert missing_rows(nested).tolist() == [False, True, True, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +205,7 @@ def test_missing_finds_elements_at_any_depth():
 )
 def test_classes(labels, values, predictions):
     column = pa.array(labels)
-    classes = Classes.of("y", Counter(cells.texts("y", column).to_pylist()), type(labels[0]))
+    classes = Classes.of("y", Counter(as_text("y", column).to_pylist()), type(labels[0]))
     results = classes.decode(np.eye(len(values))[classes.encode(column)])
     assert repr(classes.values) == repr(values) and results["predictedLabel"].to_pylist() == labels
     assert results["prediction"].to_pylist() == classes.indexed(column).to_pylist() == predictions
@@ -307,8 +306,8 @@ def test_a_row_of_weight_2_is_two_copies_of_it():
 def test_each_classs_weight_is_the_same_sum_in_any_order():
     columns = {"label": pa.array(RNG.integers(0, 2, 900)), "weight": pa.array(RNG.lognormal(-9, 4, 900))}
     roles = roles_of(columns, weight="weight")
-    sums = survey(columns, roles).class_weights
-    assert survey(columns, roles, np.array_split(RNG.permutation(900), 7)).class_weights == sums
+    sums = statistics_of(columns, roles).class_weights
+    assert statistics_of(columns, roles, np.array_split(RNG.permutation(900), 7)).class_weights == sums
     np.testing.assert_allclose([float(sums[label]) for label in "01"], np.bincount(*columns.values()), rtol=1e-6)
 
 
@@ -325,4 +324,4 @@ def test_a_value_that_most_rows_have_counts_among_many_distinct_ones(common):
 
 def test_times_as_text_may_have_an_offset_or_not_from_row_to_row():
     texts = pa.array(["1970-01-01T01:00:00Z", "1970-01-01 02:00:00", "1970-01-01", "", None])
-    np.testing.assert_array_equal(cells.seconds("at", texts, "Europe/Berlin"), [7200, 7200, 0, np.nan, np.nan])
+    np.testing.assert_array_equal(as_seconds("at", texts, "Europe/Berlin"), [7200, 7200, 0, np.nan, np.nan])
