@@ -1,1 +1,1 @@
-"""The step loop, and training without Spark."""
+"""The step loop, the state of a fit, and training without Spark."""

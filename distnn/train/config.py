@@ -1,4 +1,4 @@
-"""The settings that decide a run's bits, and the length of one fit."""
+"""The settings of a fit, its length, and what it runs on."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from distnn.optim.optimizer import Optimizer, Updater
 from distnn.train.replica import Blueprint
 from distnn.train.state import Position
 
-MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh another core.
+MIN_ROWS_PER_REPLICA = 32  # With fewer, a step's fixed costs outweigh the gain from another core.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The trainer's settings that determine the trained weights and the scores."""
+
     loss: Loss
     optimizer: Optimizer
     batch_size: int
@@ -25,7 +27,7 @@ class Recipe:
     augment: list[Transform]
     clip_grad_norm: float | None
     clip_grad_value: float | None
-    padding: tuple[int, ...] = ()  # The value for each feature that the model ignores, once a trial has found it.
+    padding: tuple[int, ...] = ()  # For each feature, the padding that the model ignores. A dry run finds it.
 
     def updater(self, blueprint: Blueprint) -> Updater:
         return self.optimizer.bind(blueprint.segments, self.clip_grad_norm, self.clip_grad_value, len(blueprint.widths))
@@ -40,7 +42,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Plan:
-    """What every task of a fit is to do."""
+    """What every task of a fit must do: the recipe, the number of replicas and the number of steps."""
 
     recipe: Recipe
     replicas: int
@@ -68,7 +70,7 @@ class Resources:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list of what was given: nothing, one item or several."""
+    """Returns a list, given None, one item or several."""
     if value is None:
         return []
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

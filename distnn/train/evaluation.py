@@ -1,4 +1,4 @@
-"""The loss and the metrics over a data set, added up in an order that no task or thread can change."""
+"""Computes the loss and the metrics over a data set, adding in an order that no task or thread can change."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +14,10 @@ from distnn.train.config import MIN_ROWS_PER_REPLICA, Recipe
 from distnn.train.replica import Replica, ReplicaThreads
 
 Scores = list[Array]
-"""Of some rows: the loss's sum and weight, then each metric's partial result."""
+"""The scores of some rows: the loss's sum and weight, then each metric's partial result."""
 
 _EVALUATION_STREAM = 2
-_BATCHES_PER_MERGE = 256  # AUC's partial grows with its rows, so a running total would take quadratic time.
+_BATCHES_PER_MERGE = 256  # AUC's partial result grows with its rows, so merging each batch would be quadratic.
 
 
 def score_shards(
@@ -27,11 +27,11 @@ def score_shards(
     threads: ReplicaThreads,
     tick: Callable[[], None] = lambda: None,
 ) -> dict[int, Scores]:
-    """The scores of each shard that has rows. `tick` is called before each batch."""
+    """Returns the scores of each shard that has rows. `tick` is called before each batch."""
     scores: dict[int, Scores] = {}
 
     def score_batch(replica: Replica, batch: MiniBatch, rng: np.random.Generator) -> Scores:
-        threads.check_wanted()
+        threads.raise_if_closed()
         tick()
         batch = apply_transforms(batch, recipe.transform, (), rng)
         output, *loss = replica.evaluate(batch)
@@ -53,7 +53,7 @@ def score_shards(
 
 
 def combine(scores: Mapping[int, Scores], recipe: Recipe) -> dict[str, float]:
-    """The loss and each metric by name, from the scores of every replica."""
+    """Returns the loss and each metric by name, given the scores of every replica."""
     (loss_sum, weight), *partials = _merge([scores[index] for index in sorted(scores)], recipe)
     values = [metric.value(partial) for metric, partial in zip(recipe.metrics, partials)]
     return dict(zip(recipe.score_names, map(float, [loss_sum / weight if weight else math.nan, *values])))

@@ -1,4 +1,4 @@
-"""What a fit reports."""
+"""The history that `fit` returns."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ _PANELS_ACROSS = 3
 
 @dataclass
 class History:
-    """The course of a run.
+    """The records of a run's epochs, and its restarts.
 
-    `epochs` has a record for each epoch so far, those of earlier fits and of a checkpoint included. `restarts` counts
-    how often this fit was relaunched, and `restart_causes` says why. `replicas` is what to pass to repeat the run.
+    `epochs` has a record for each epoch so far, including those of earlier fits and of a checkpoint. `restarts` counts
+    how often this fit was relaunched, and `restart_causes` says why. `replicas` is the value to pass to repeat the run.
     """
 
     epochs: list[Record] = field(default_factory=list)
@@ -34,13 +34,13 @@ class History:
         return len(self.restart_causes)
 
     def to_pandas(self) -> pandas.DataFrame:
-        """A row for each epoch, and a column for each key of the records. What an epoch did not measure is NaN."""
+        """Returns a row for each epoch and a column for each key of the records. Missing values are NaN."""
         import pandas
 
         return pandas.DataFrame(self.epochs, columns=None if self.epochs else ["epoch", "loss"])
 
     def plot(self, *names: str) -> Figure:
-        """A panel by epoch for each name, such as "loss", "accuracy" or "lr": by default, the loss and each metric."""
+        """Plots each name, such as "loss", "accuracy" or "lr", by epoch. The default is the loss and each metric."""
         pyplot = require("matplotlib.pyplot", "plot", "history.plot")
         if not self.epochs:
             raise ValueError("There is nothing to plot: no epoch has ended.")

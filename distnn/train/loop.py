@@ -1,7 +1,4 @@
-"""The one step loop. `Trainer` runs it once, with every replica; on Spark each task runs it with some.
-
-A task's clocks. Nothing that they measure changes a bit of the result.
-"""
+"""The training loop. `Trainer` runs it once with all the replicas, and on Spark each task runs it with some."""
 
 from __future__ import annotations
 
@@ -23,98 +20,42 @@ from distnn.nn.random import drawing_from
 from distnn.train.config import Plan
 from distnn.train.evaluation import Scores, score_shards
 from distnn.train.history import Record
-from distnn.train.replica import Blueprint, Cache, Replica, ReplicaThreads, load_extras
+from distnn.train.replica import Blueprint, Cache, Replica, ReplicaThreads
 from distnn.train.state import Position, Snapshot, checksum
 
 PHASES = ("data_s", "compute_s", "exchange_s", "waiting_s")
-
-REFRESH_S = 0.25  # How often a fit says how far it has come.
+REFRESH_S = 0.25  # How often a fit reports its progress.
 MIN_SNAPSHOT_GAP_S = 1.0
 SNAPSHOT_SHARE = 0.02
 
-
-class Stopwatch:
-    """Splits a task's wall time into `PHASES`."""
-
-    def __init__(self, replicas: Iterable[int]) -> None:
-        self._replicas = list(replicas)
-        self.restart()
-
-    def restart(self) -> None:
-        self._began = perf_counter()
-        self._data_s = dict.fromkeys(self._replicas, 0.0)  # By replica, so that threads share no counter.
-        self._compute_s = dict.fromkeys(self._replicas, 0.0)
-        self._exchange_s = self._waiting_s = 0.0
-
-    def add_replica(self, replica: int, data_s: float, compute_s: float) -> None:
-        self._data_s[replica] += data_s
-        self._compute_s[replica] += compute_s
-
-    def add_sum(self, total: Total) -> None:
-        self._exchange_s += total.exchange_s
-        self._waiting_s += total.wait_s
-
-    def add_pause(self, seconds: float) -> None:
-        self._waiting_s += seconds
-
-    def read(self) -> dict[str, float]:
-        """The seconds since the last reading, by phase."""
-        working_s = max(perf_counter() - self._began - self._exchange_s - self._waiting_s, 0.0)
-        data_s, compute_s = sum(self._data_s.values()), sum(self._compute_s.values())
-        data_s *= min(1.0, working_s / ((data_s + compute_s) or 1.0))  # Threads overlap.
-        seconds = dict(zip(PHASES, (data_s, working_s - data_s, self._exchange_s, self._waiting_s)))
-        self.restart()
-        return seconds
-
-
-class SnapshotTimer:
-    """Spaces snapshots by what they cost, so that they take `SNAPSHOT_SHARE` of the time at most."""
-
-    def __init__(self) -> None:
-        self.latest_s = 0.0
-        self._cost_s = math.inf
-        self._due_at = perf_counter() + MIN_SNAPSHOT_GAP_S
-
-    def is_due(self) -> bool:
-        return perf_counter() >= self._due_at
-
-    @contextmanager
-    def taking(self) -> Iterator[None]:
-        began = perf_counter()
-        yield
-        self.latest_s = perf_counter() - began
-        self._cost_s = min(self.latest_s, 2 * self._cost_s)  # One hiccup must not put the next one off for minutes.
-        self._due_at = perf_counter() + max(MIN_SNAPSHOT_GAP_S, self._cost_s / SNAPSHOT_SHARE)
-
-
-# A replica's tally of a step, which is summed beside its gradient. A flag for each parameter follows these fields.
+# The fields of a replica's tally, which is summed with its gradient. From _USED on, there is a flag for each parameter.
 _LOSS, _WEIGHT, _ROWS, _SNAPSHOT_WANTED, _USED = range(5)
 _TRANSFORM_STREAM = 1
 
 
 @dataclass
 class Report:
-    """A task's part of a snapshot. The host of replica 0 gives what all tasks have alike."""
+    """A task's part of a snapshot. Only the task with replica 0 sends the weights and optimizer state."""
 
     position: Position
-    seconds: dict[str, float]  # Since its last report.
-    checksum: str
+    seconds: dict[str, float]  # The time since its last report, by phase.
+    checksum: str  # Of the weights, which must be the same in all tasks.
     extras: dict[int, list[Array]]
     weights: Array | None = None
     optimizer_state: dict[str, Array] = field(default_factory=dict)
 
 
 class Supervisor(Protocol):
-    """The driver, as a task sees it. Every task calls `save` and `end_epoch` at the same steps, and waits there."""
+    """A task's interface to the driver. Every task calls `save` and `end_epoch` at the same steps, and waits."""
 
     def tick(self, position: Position) -> None:
-        """A sign of life, at each batch and from any thread. It raises if the task is no longer wanted."""
+        """Shows that the task is alive. Any thread may call it, at each batch. Raises if the task is cancelled."""
 
     def save(self, report: Report) -> list[Array]:
-        """Gives the extra parameters averaged over all replicas. The report's arrays change once it has returned."""
+        """Returns the extra parameters averaged over all replicas. The report's arrays change after this call."""
 
     def end_epoch(self, scores: dict[int, Scores]) -> Record | None:
-        """Takes the validation scores. Gives the epoch's record, or None if training is over."""
+        """Takes the validation scores. Returns the epoch's record, or None if training is over."""
 
 
 def sum_spec(plan: Plan, blueprint: Blueprint, compression: str | None = None, timeout_s: float = 120) -> SumSpec:
@@ -124,7 +65,7 @@ def sum_spec(plan: Plan, blueprint: Blueprint, compression: str | None = None, t
 
 
 class StepLoop:
-    """Trains the replicas of the `training` shards from `start` on. It copies what it changes."""
+    """Trains a replica for each of the `training` shards, from the snapshot `start`, which stays unchanged."""
 
     def __init__(
         self,
@@ -149,7 +90,7 @@ class StepLoop:
         replicas: dict[int, Replica] = {}
         for index in sorted(training):
             replicas[index] = blueprint.make_replica(self._weights, plan.recipe.loss, uploaded)
-            load_extras(replicas[index], [stacked[index] for stacked in start.extras])
+            replicas[index].load_extras([stacked[index] for stacked in start.extras])
         self.cache = Cache(replicas, self._weights, training, validation)
         self._tallies = {index: np.zeros(_USED + len(blueprint.segments)) for index in replicas}
         self._untouched = [Rows.empty(0, width) for width in blueprint.widths]
@@ -219,13 +160,13 @@ class StepLoop:
         self._stopwatch.add_replica(index, fetched - began, perf_counter() - fetched)
 
     def _skip(self) -> Total:
-        """The others went on without this task, which now only applies their step."""
+        """Skips this task's batches, because the others have taken the step without it. Returns their total."""
         for batches in self._batches.values():
             next(batches)
         return self._sum.skip()
 
     def _update(self, total: Total) -> bool:
-        """Takes the step. True if a snapshot is wanted after it."""
+        """Updates the weights. Returns whether a snapshot is wanted after this step."""
         plan, position = self._plan, self._position
         loss, weight, rows, snapshot_wanted = total.tally[:_USED].tolist()
         if not math.isfinite(loss):
@@ -257,15 +198,70 @@ class StepLoop:
         return average_extras
 
     def _validate(self, average_extras: list[Array]) -> dict[int, Scores]:
+        """Scores the validation shards with the average extra parameters, and then restores each replica's own."""
         replicas, shards = self.cache.replicas, self.cache.validation
         if not shards:
             return {}
         own_extras = {index: [array.copy() for array in each.extra_parameters()] for index, each in replicas.items()}
         for replica in replicas.values():
-            load_extras(replica, average_extras)
+            replica.load_extras(average_extras)
         scores = score_shards(
             replicas, shards, self._recipe, self._threads, lambda: self._supervisor.tick(self._position)
         )
         for index, replica in replicas.items():
-            load_extras(replica, own_extras[index])
+            replica.load_extras(own_extras[index])
         return scores
+
+
+class Stopwatch:
+    """Splits a task's wall time into `PHASES`. No result depends on what it measures."""
+
+    def __init__(self, replicas: Iterable[int]) -> None:
+        self._replicas = list(replicas)
+        self.restart()
+
+    def restart(self) -> None:
+        self._began = perf_counter()
+        self._data_s = dict.fromkeys(self._replicas, 0.0)  # By replica, so that threads share no counter.
+        self._compute_s = dict.fromkeys(self._replicas, 0.0)
+        self._exchange_s = self._waiting_s = 0.0
+
+    def add_replica(self, replica: int, data_s: float, compute_s: float) -> None:
+        self._data_s[replica] += data_s
+        self._compute_s[replica] += compute_s
+
+    def add_sum(self, total: Total) -> None:
+        self._exchange_s += total.exchange_s
+        self._waiting_s += total.wait_s
+
+    def add_pause(self, seconds: float) -> None:
+        self._waiting_s += seconds
+
+    def read(self) -> dict[str, float]:
+        """Returns the seconds since the last reading, by phase."""
+        working_s = max(perf_counter() - self._began - self._exchange_s - self._waiting_s, 0.0)
+        data_s, compute_s = sum(self._data_s.values()), sum(self._compute_s.values())
+        data_s *= min(1.0, working_s / ((data_s + compute_s) or 1.0))  # The threads' times overlap.
+        seconds = dict(zip(PHASES, (data_s, working_s - data_s, self._exchange_s, self._waiting_s)))
+        self.restart()
+        return seconds
+
+
+class SnapshotTimer:
+    """Spaces snapshots by their cost, so that they take at most `SNAPSHOT_SHARE` of the time."""
+
+    def __init__(self) -> None:
+        self.latest_s = 0.0
+        self._cost_s = math.inf
+        self._due_at = perf_counter() + MIN_SNAPSHOT_GAP_S
+
+    def is_due(self) -> bool:
+        return perf_counter() >= self._due_at
+
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self.latest_s = perf_counter() - began
+        self._cost_s = min(self.latest_s, 2 * self._cost_s)  # One slow snapshot must not delay the next for minutes.
+        self._due_at = perf_counter() + max(MIN_SNAPSHOT_GAP_S, self._cost_s / SNAPSHOT_SHARE)

@@ -40,7 +40,10 @@ _PADDED_ROWS = 3  # How many of the most padded examples are tried.
 
 
 class DryRun:
-    """Equal `draw`s give equal random numbers, so two runs differ only by what their batches do."""
+    """A spare replica, and a data set's example rows to try it on.
+
+    Calls with the same `draw` use the same random numbers, so their results differ only because of their batches.
+    """
 
     def __init__(
         self, blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary, augment: Sequence[Transform] = ()
@@ -49,52 +52,70 @@ class DryRun:
         self.rows = np.arange(len(summary.first_rows))
         self.replica = blueprint.make_replica(weights, recipe.loss)
         self.model = self.replica.model
-        self.layers: list[Any] = []  # PyTorch's too.
+        self.layers: list[Any] = []  # Includes PyTorch's layers.
         for layer in self.model.modules():
             self.layers += [layer, *layer.module.modules()] if isinstance(layer, TorchModule) else [layer]
             if isinstance(layer, TorchModule):
-                layer.autocast = None  # Its rounding would pass for a fault.
+                layer.autocast = None  # Its rounding would look like a mistake in the model.
         for parameter in self.model.parameters():
-            # Zeros that training will move, such as a norm's bias, would hide what the model does later.
+            # Zeros that training will change, such as a norm's bias, would hide what the model does later.
             if parameter.gradient_consumer and not (parameter.forward.flat[:1].any() or parameter.forward.any()):
-                parameter.forward = filled_like(parameter.forward, 0.0, 0.2)
+                parameter.forward = _filled_like(parameter.forward, 0.0, 0.2)
 
     def batch(self, rows: ArrayLike) -> MiniBatch:
-        """Some of the examples as a fit stacks them, before any transform."""
+        """Returns some of the examples as a fit stacks them, before any transform."""
         return self.summary.batch(self.summary.first_rows, np.asarray(rows), self.recipe.padding)
 
     def transformed(self, batch: MiniBatch, draw: int = 0) -> MiniBatch:
         rng = np.random.default_rng((self.recipe.seed, draw))
         return apply_transforms(batch, self.recipe.transform, self.augment, rng)
 
+    def inputs(self, rows: ArrayLike) -> MiniBatch:
+        """Returns some of the examples as the model gets them."""
+        return self.transformed(self.batch(rows))
+
     def output(self, batch: MiniBatch, draw: int = 0) -> Any:
         with no_gradient(), drawing_from(self.recipe.seed, draw):
             return self.replica.infer(batch)
 
     def loss(self, output: Any, batch: MiniBatch, draw: int = 0) -> float:
-        """Summed over the rows."""
+        """Returns the loss, summed over the rows."""
         with no_gradient(), drawing_from(self.recipe.seed, draw):
             total, _ = self.recipe.loss.total(output, *batch.labels, weights=batch.weights)
         return total.forward.item()
 
 
+def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Callback], validated: bool) -> None:
+    """Checks what needs no data: that there is something to train, and that monitored scores will exist."""
+    if not any(parameter.gradient_consumer for parameter in blueprint.skeleton.parameters()):
+        raise ValueError("The model has nothing to train: it has no parameters, or all of them are frozen.")
+    names = record_names(recipe, validated)
+    recipe.updater(blueprint).end_epoch(dict.fromkeys(names, 0.0))
+    for callback in callbacks:
+        if isinstance(callback, EarlyStopping) and callback.monitor not in names:
+            raise ValueError(
+                f"EarlyStopping monitors {callback.monitor!r}, but an epoch's record has only {', '.join(names)}. "
+                "Names that start with 'val_' need fit(validation=...), and a metric needs metrics=[...]."
+            )
+
+
 def try_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary) -> DryRun:
     """Runs the data set's examples through a spare replica, and checks the labels of all rows against its output.
 
-    The dry_run's `recipe` is the one to go on with: it has the padding and the metrics that suit the model.
+    Continue with the result's `recipe`, which has the padding and the metrics that suit the model.
     """
     dry_run = DryRun(blueprint, weights, recipe, summary)
     with no_gradient():
-        _first_loss(dry_run)
+        _check_and_compute_loss(dry_run)
     return dry_run
 
 
 def try_training_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summary: Summary) -> DryRun:
-    """The same, and checks that the loss's gradient would reach the replica's parameters, and no others."""
-    if not is_stock(blueprint.skeleton):
+    """Does what `try_rows` does, and checks that the gradient reaches the replica's parameters and no others."""
+    if not _is_stock(blueprint.skeleton):
         _check_training_mode(DryRun(blueprint, weights, recipe, summary, recipe.augment))
     dry_run = DryRun(blueprint, weights, recipe, summary, recipe.augment)
-    reached = set(map(id, consumers(_first_loss(dry_run))))
+    reached = set(map(id, consumers(_check_and_compute_loss(dry_run))))
     if reached - set(map(id, dry_run.model.parameters())):
         raise ValueError(
             "The loss depends on a parameter that would never be trained. Replicas are copies of the model, and a loss "
@@ -106,35 +127,36 @@ def try_training_rows(blueprint: Blueprint, weights: Array, recipe: Recipe, summ
     return dry_run
 
 
-def _first_loss(dry_run: DryRun) -> DifferentiableField:
+def _check_and_compute_loss(dry_run: DryRun) -> DifferentiableField:
+    """Runs the checks of `try_rows`, updates the dry run's recipe, and returns the loss of two rows."""
     recipe, summary = dry_run.recipe, dry_run.summary
-    check_padded_labels(recipe, summary)
-    batch = dry_run.transformed(dry_run.batch(dry_run.rows[:2]))
+    _check_padded_labels(recipe, summary)
+    batch = dry_run.inputs(dry_run.rows[:2])
     with drawing_from(recipe.seed), strict_gradients():
         output = dry_run.replica.infer(batch)
     values = first_output(output)
-    check_batch_first(dry_run)
+    _check_batch_first(dry_run)
     for column in summary.labels[:1]:
         if column.kind != "encoded":
             _check_labels(recipe.loss, column, values.shape)
         _check_labels_stay_in_place(dry_run.augment, column, batch.labels[0], batch.features[0])
-    dry_run.recipe = replace(recipe, padding=find_padding(dry_run))
+    dry_run.recipe = replace(recipe, padding=_find_padding(dry_run))
     with drawing_from(recipe.seed), strict_gradients():
         total, _ = recipe.loss.total(output, *batch.labels, weights=batch.weights)
     for metric in recipe.metrics:
         metric.observe(values, batch.labels, batch.weights)
-    dry_run.recipe = replace(dry_run.recipe, metrics=fitting_metrics(dry_run, values))
+    dry_run.recipe = replace(dry_run.recipe, metrics=_configure_metrics(dry_run, values))
     return total
 
 
 def _check_training_mode(dry_run: DryRun) -> None:
-    """Its weights are large, so that a bound which `forward` puts on them shows now, and not after many steps."""
-    batch, named = dry_run.transformed(dry_run.batch(dry_run.rows[:2])), dry_run.model.named_parameters()
+    """Refuses a `forward` that changes weights. They are made large, so that a clamp shows at once."""
+    batch, named = dry_run.inputs(dry_run.rows[:2]), dry_run.model.named_parameters()
     named = [(name, parameter) for name, parameter in named if not parameter.sparse]
     for _, parameter in named:
-        parameter.forward = filled_like(parameter.forward, -10, 10)
+        parameter.forward = _filled_like(parameter.forward, -10, 10)
     before = [checksum([parameter.forward]) for _, parameter in named]
-    # An error may be these weights' doing. One that is not comes again in the next dry_run, or in the first step.
+    # These weights may cause an error. Any other error comes again in the next dry run, or in the first step.
     with warnings.catch_warnings(record=True) as warned, contextlib.suppress(Exception), drawing_from(0):
         warnings.simplefilter("always")
         dry_run.model(*batch.features)
@@ -155,26 +177,13 @@ def _check_labels_stay_in_place(augment: Sequence[object], column: Column, label
 
 
 def _check_labels(loss: Loss, column: Column, output_shape: tuple[int, ...]) -> None:
-    # Rows of the labels' own shape, by which a loss tells class indices from probabilities.
+    # The rows have the labels' own shape, by which a loss tells class indices from probabilities.
     labels = np.multiply.outer(column.extremes, np.ones(column.shape, column.extremes.dtype))
     loss.check_labels(labels, output_shape, column.name)
 
 
-def check_settings(blueprint: Blueprint, recipe: Recipe, callbacks: Sequence[Callback], validated: bool) -> None:
-    if not any(parameter.gradient_consumer for parameter in blueprint.skeleton.parameters()):
-        raise ValueError("The model has nothing to train: it has no parameters, or all of them are frozen.")
-    names = record_names(recipe, validated)
-    recipe.updater(blueprint).end_epoch(dict.fromkeys(names, 0.0))
-    for callback in callbacks:
-        if isinstance(callback, EarlyStopping) and callback.monitor not in names:
-            raise ValueError(
-                f"EarlyStopping monitors {callback.monitor!r}, but an epoch's record has only {', '.join(names)}. "
-                "Names that start with 'val_' need fit(validation=...), and a metric needs metrics=[...]."
-            )
-
-
-def check_batch_first(dry_run: DryRun) -> None:
-    """PyTorch's sequence layers take axis 0 for time by default, which is right only if `forward` transposes."""
+def _check_batch_first(dry_run: DryRun) -> None:
+    """Refuses a PyTorch sequence layer that takes the batch axis for time, as those do by default."""
     time_first = [layer for layer in dry_run.layers if not getattr(layer, "batch_first", True)]
     if time_first and _model_mixes_rows(dry_run):
         raise ValueError(
@@ -184,12 +193,12 @@ def check_batch_first(dry_run: DryRun) -> None:
 
 
 def couples_rows(dry_run: DryRun) -> bool:
-    """Whether splitting a batch among replicas would change its loss, as it does with in-batch negatives."""
-    if is_stock(dry_run.recipe.loss) and (is_stock(dry_run.model) or not _model_mixes_rows(dry_run)):
+    """Returns whether splitting a batch among replicas would change its loss, as with in-batch negatives."""
+    if _is_stock(dry_run.recipe.loss) and (_is_stock(dry_run.model) or not _model_mixes_rows(dry_run)):
         return False
     rows = np.resize(dry_run.rows, DISTINCT_ROWS)
-    batch = rows_of(dry_run.transformed(dry_run.batch(rows)), np.tile(np.arange(len(rows)), 2))
-    if batch.labels and batch.labels[0].ndim == 1:  # Pairs of one class, and of two, whatever the examples have.
+    batch = _take_rows(dry_run.inputs(rows), np.tile(np.arange(len(rows)), 2))
+    if batch.labels and batch.labels[0].ndim == 1:  # Ensures pairs of equal and of different labels.
         others = np.repeat(dry_run.summary.labels[0].extremes[[0, -1]], len(rows) // 2)
         labels = np.concatenate([batch.labels[0][: len(rows)], others.astype(batch.labels[0].dtype)])
         with contextlib.suppress(ValueError, RuntimeError, IndexError):  # A label may have to suit its own row.
@@ -201,32 +210,32 @@ def _is_coupled(dry_run: DryRun, batch: MiniBatch) -> bool:
     a, b, c, d = np.split(np.arange(len(batch)), 4)
 
     def loss(*parts: np.ndarray, draw: int = 0) -> float:
-        part = rows_of(batch, np.concatenate(parts))
+        part = _take_rows(batch, np.concatenate(parts))
         return dry_run.loss(dry_run.output(part, draw), part, draw)
 
     # A sum over rows is the same however the quarters are paired, even if each place in a batch has its own noise.
     first = loss(a, c)
-    if not agree(first + loss(b, d), loss(a, d) + loss(b, c), 1e-5):
+    if not _agree(first + loss(b, d), loss(a, d) + loss(b, c), 1e-5):
         return True
     # Two copies of a batch have twice its loss, unless that is a sum which was taken for a mean.
-    is_random = not agree(first, loss(a, c, draw=1))
-    return not agree(2 * first, loss(a, c, a, c), 0.6 if is_random else 1e-3)
+    is_random = not _agree(first, loss(a, c, draw=1))
+    return not _agree(2 * first, loss(a, c, a, c), 0.6 if is_random else 1e-3)
 
 
 def _model_mixes_rows(dry_run: DryRun) -> bool:
-    batch = dry_run.transformed(dry_run.batch(np.resize(dry_run.rows, 4)))
+    batch = dry_run.inputs(np.resize(dry_run.rows, 4))
 
     def output(*rows: int) -> np.ndarray:
-        return first_output(dry_run.output(rows_of(batch, rows)))
+        return first_output(dry_run.output(_take_rows(batch, rows)))
 
     among_others, among_copies = output(0, 1, 2, 3), output(1, 1, 1, 1)
-    if len(among_others) != 4 or agree(among_others[1], among_copies[1]):
+    if len(among_others) != 4 or _agree(among_others[1], among_copies[1]):
         return False
-    return len(output(1, 1)) == 2  # Otherwise axis 0 is not the rows', but has four entries by chance.
+    return len(output(1, 1)) == 2  # Otherwise axis 0 is not the batch axis, and had four entries by chance.
 
 
-def fitting_metrics(dry_run: DryRun, values: Array) -> list[Metric]:
-    """The recipe's metrics, told how to read `values`, which are some of the model's outputs."""
+def _configure_metrics(dry_run: DryRun, values: Array) -> list[Metric]:
+    """Returns the recipe's metrics, told whether the model gives logits. `values` are some of its outputs."""
     metrics = dry_run.recipe.metrics
     if not any(isinstance(metric, ClassMetric) for metric in metrics):
         return metrics
@@ -239,7 +248,7 @@ def fitting_metrics(dry_run: DryRun, values: Array) -> list[Metric]:
 
 
 def are_distributions(values: Array) -> bool:
-    """Whether outputs of shape (N, classes, ...) look like those of a softmax."""
+    """Returns whether outputs of shape (N, classes, ...) look like those of a softmax."""
     return values.shape[1:2] > (1,) and bool(values.min() >= 0) and np.allclose(values.sum(1), 1)
 
 
@@ -251,8 +260,11 @@ def _ends_in_sigmoid(dry_run: DryRun) -> bool:
 
 
 def _loss_takes_logits(dry_run: DryRun) -> bool:
-    """As a wrong class's logit falls below 0, the loss falls too, and then levels off. A probability ends at 0."""
-    batch = dry_run.transformed(dry_run.batch([0, 0]))
+    """Returns whether the loss reads outputs as logits.
+
+    Such a loss keeps falling as a wrong class's score goes below 0, and then levels off. A probability ends at 0.
+    """
+    batch = dry_run.inputs([0, 0])
     output = dry_run.output(batch)
     field, shape = first_field(output), first_output(output).shape
     has_classes = shape[1:2] > (1,)
@@ -269,7 +281,7 @@ def _loss_takes_logits(dry_run: DryRun) -> bool:
         try:
             with np.errstate(all="ignore"):
                 return dry_run.loss(output, replace(batch, labels=(labels, *batch.labels[1:]), weights=None))
-        except Exception:  # As PyTorch's BCELoss refuses a negative probability.
+        except Exception:  # For example, PyTorch's BCELoss refuses a negative probability.
             return np.nan
 
     for label in range(1 + has_classes):  # The loss may ignore one class.
@@ -279,11 +291,11 @@ def _loss_takes_logits(dry_run: DryRun) -> bool:
     return False
 
 
-def check_padded_labels(recipe: Recipe, summary: Summary) -> None:
-    """The stock losses and metrics say whether they skip the padding. `find_padding` tries a user's own."""
+def _check_padded_labels(recipe: Recipe, summary: Summary) -> None:
+    """Refuses a stock loss or metric that would count padded labels. `_find_padding` tries the user's own."""
     for column in summary.labels[:1]:
         for reader in (recipe.loss, *recipe.metrics) if column.is_padded else ():
-            if is_stock(reader) and getattr(reader, "ignore_index", None) != LABEL_PADDING:
+            if _is_stock(reader) and getattr(reader, "ignore_index", None) != LABEL_PADDING:
                 raise ValueError(
                     f"{column.name} holds rows of {column.shortest} to {column.shape[0]} labels, so batches are padded "
                     f"with {LABEL_PADDING}, which {reader!r} would count. Keep the default ignore_index, or for "
@@ -291,8 +303,8 @@ def check_padded_labels(recipe: Recipe, summary: Summary) -> None:
                 )
 
 
-def find_padding(dry_run: DryRun) -> tuple[int, ...]:
-    """For each feature, 0 or a `padding_idx` of the model's: whichever changes no result. Raises if none will do."""
+def _find_padding(dry_run: DryRun) -> tuple[int, ...]:
+    """Returns for each feature the padding that changes no result: 0 or a `padding_idx`. Raises if there is none."""
     summary = dry_run.summary
     columns = [*enumerate(summary.features), *zip(summary.label_places, summary.labels)]
     lengths = {each.name: lengths_of(each, summary.first_rows, place) for place, each in columns if each.is_ragged}
@@ -301,26 +313,29 @@ def find_padding(dry_run: DryRun) -> tuple[int, ...]:
     table = np.array(list(lengths.values())).clip(1)
     missing = (table.max(1, keepdims=True) - table).sum(0)
     short = [row for row in np.argsort(-missing, kind="stable")[:_PADDED_ROWS].tolist() if missing[row]]
-    alone = {row: _alone(dry_run, row, lengths) for row in (dry_run.rows.tolist() if _has_tags(summary) else short)}
+    alone = {
+        row: _unpadded_results(dry_run, row, lengths)
+        for row in (dry_run.rows.tolist() if _has_several_labels(summary) else short)
+    }
     if not short:
         return dry_run.recipe.padding
 
     def changes(padding: tuple[int, ...]) -> Iterator[tuple[int, str]]:
         whole = summary.batch(summary.first_rows, dry_run.rows, padding)
         for row in (row for row in short if alone[row]):
-            name = _difference(alone[row], _results(dry_run, rows_of(whole, [row, row])))
+            name = _difference(alone[row], _results(dry_run, _take_rows(whole, [row, row])))
             # Random numbers that are drawn for each position differ in a longer batch, and prove nothing.
             if name and not _difference(alone[row], _results(dry_run, dry_run.batch([row, row]), draw=1)):
                 yield row, name
 
-    first, *others = [dry_run.recipe.padding] if dry_run.recipe.padding else _candidates(dry_run)
+    first, *others = [dry_run.recipe.padding] if dry_run.recipe.padding else _padding_candidates(dry_run)
     if not (change := next(changes(first), None)):
         return first
     for padding in others:
         try:
             if not any(changes(padding)):
                 return padding
-        except (IndexError, ValueError):  # It is another table's id.
+        except (IndexError, ValueError):  # The id belongs to another embedding table.
             continue
     fix = (
         "Make the model ignore it, with a mask such as ids != 0 or a recurrent layer's lengths=, or pad all rows to "
@@ -333,26 +348,26 @@ def find_padding(dry_run: DryRun) -> tuple[int, ...]:
     )
 
 
-def _has_tags(summary: Summary) -> bool:
+def _has_several_labels(summary: Summary) -> bool:
     return any(column.shape[:1] > (1,) for column in summary.labels)
 
 
-def _candidates(dry_run: DryRun) -> list[tuple[int, ...]]:
+def _padding_candidates(dry_run: DryRun) -> list[tuple[int, ...]]:
     indices = {getattr(layer, "padding_idx", None) for layer in dry_run.layers}
     values = sorted({0, *(index for index in indices if isinstance(index, int) and index > 0)})
     return list(itertools.product(*(values if column.is_ragged else [0] for column in dry_run.summary.features)))
 
 
-def _alone(dry_run: DryRun, row: int, lengths: dict[str, np.ndarray]) -> dict[str, Any]:
-    """An unpadded row's results. It runs beside a copy of itself, as `squeeze` would take the axis of a single row."""
+def _unpadded_results(dry_run: DryRun, row: int, lengths: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Returns an unpadded row's results. The row is doubled, as `squeeze` would drop the axis of a single row."""
     try:
-        dry_run.output(dry_run.transformed(dry_run.batch([row, row])))
+        dry_run.output(dry_run.inputs([row, row]))
     except (ValueError, RuntimeError, IndexError):  # Too short for a kernel, say, which `predict` will report.
         return {}
     try:
         return _results(dry_run, dry_run.batch([row, row]))
     except (ValueError, RuntimeError, IndexError) as error:
-        if len({each[row] for each in lengths.values()}) == 1 or not _has_tags(dry_run.summary):
+        if len({each[row] for each in lengths.values()}) == 1 or not _has_several_labels(dry_run.summary):
             raise
         found = " and ".join(f"{each[row]} in {name[0].lower()}{name[1:]}" for name, each in lengths.items())
         raise ValueError(
@@ -366,18 +381,18 @@ def _results(dry_run: DryRun, batch: MiniBatch, draw: int = 0) -> dict[str, Any]
     output = dry_run.output(batch, draw)
     values = first_output(output)
     results = {_OUTPUT: values[:1], "the loss": dry_run.loss(output, batch, draw)}
-    for metric in itertools.filterfalse(is_stock, dry_run.recipe.metrics):
+    for metric in itertools.filterfalse(_is_stock, dry_run.recipe.metrics):
         results[f"the metric {metric.name!r}"] = metric.value(metric.observe(values, batch.labels, batch.weights))
     return results
 
 
 def _difference(alone: dict[str, Any], padded: dict[str, Any]) -> str | None:
     padded[_OUTPUT] = padded[_OUTPUT][tuple(map(slice, alone[_OUTPUT].shape))]
-    return next((name for name in alone if not agree(alone[name], padded[name], 1e-3)), None)
+    return next((name for name in alone if not _agree(alone[name], padded[name], 1e-3)), None)
 
 
-def is_stock(part: object) -> bool:
-    """Whether a layer, loss or metric runs none of the user's code."""
+def _is_stock(part: object) -> bool:
+    """Returns whether a layer, loss or metric runs none of the user's code."""
     if isinstance(part, Module):
         return all(_is_ours(layer) and not isinstance(layer, TorchModule) for layer in part.modules())
     return getattr(part, "is_stock", _is_ours(part))
@@ -387,8 +402,8 @@ def _is_ours(part: object) -> bool:
     return type(part).__module__.startswith("distnn.")
 
 
-def rows_of(batch: MiniBatch, rows: ArrayLike) -> MiniBatch:
-    """They keep the padding that they have in `batch`."""
+def _take_rows(batch: MiniBatch, rows: ArrayLike) -> MiniBatch:
+    """Returns some rows of `batch`, with the padding that they have there."""
 
     def taken(values: Any) -> Any:
         return None if values is None else take(values, np.asarray(rows))
@@ -396,15 +411,15 @@ def rows_of(batch: MiniBatch, rows: ArrayLike) -> MiniBatch:
     return MiniBatch(tuple(map(taken, batch.features)), tuple(map(taken, batch.labels)), taken(batch.weights))
 
 
-def filled_like(array: Array, low: float, high: float) -> Array:
-    """Arbitrary numbers, which are the same in every run."""
+def _filled_like(array: Array, low: float, high: float) -> Array:
+    """Returns an array of arbitrary numbers, which are the same in every run."""
     filled = np.empty_like(array)
     filled[...] = np.resize(np.random.default_rng(0).uniform(low, high, 1009).astype(array.dtype), array.shape)
     return filled
 
 
-def agree(first: ArrayLike, second: ArrayLike, tolerance: float = 1e-4) -> bool:
-    """Whether they are equal but for rounding."""
+def _agree(first: ArrayLike, second: ArrayLike, tolerance: float = 1e-4) -> bool:
+    """Returns whether two arrays are equal except for rounding."""
     a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
     scale = np.abs(a[np.isfinite(a)]).max(initial=0.1)
     return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True)

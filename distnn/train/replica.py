@@ -1,7 +1,4 @@
-"""The threads that run a task's replicas.
-
-A replica as the step loop knows it, the blueprint that it is made from, and the record that holds a task's.
-"""
+"""Replicas of a model, the blueprint that they are made from, and the threads that run them."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -41,28 +38,9 @@ from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 
 
-class Replica(Protocol):
-    """A copy of the network that reads its task's flat weights. One thread at a time may run it."""
+class Replica:
+    """A copy of the model that reads its task's flat weights. Only one thread at a time may run it."""
 
-    gradient: Array
-
-    def extra_parameters(self) -> list[Array]:
-        """Its own untrained state, uncopied."""
-
-    def differentiate(self, batch: MiniBatch) -> tuple[float, float, Sequence[bool]]:
-        """Overwrites `gradient` with that of the summed loss. Gives that sum, its weight and the parameters used."""
-
-    def touched(self) -> list[Rows]:
-        """The latest gradient of each sparse table."""
-
-    def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
-        """The first output in evaluation mode, the summed loss and its weight."""
-
-    def release(self) -> None:
-        """Lets go of all but its structure and its extra parameters."""
-
-
-class ModuleReplica:
     def __init__(self, skeleton: Module, consts: dict[str, Array], flat_weights: Array, loss: Loss) -> None:
         self.model = share_convolution(copy.deepcopy(skeleton))
         self.model.train()
@@ -75,18 +53,26 @@ class ModuleReplica:
         self._loss = loss
 
     def extra_parameters(self) -> list[Array]:
+        """Returns this replica's untrained arrays, without copying them."""
         return self.model.extra_parameters()
 
+    def load_extras(self, extras: Sequence[Array]) -> None:
+        for own, given in zip(self.extra_parameters(), extras, strict=True):
+            own[...] = given
+
     def differentiate(self, batch: MiniBatch) -> tuple[float, float, Sequence[bool]]:
+        """Writes the summed loss's gradient to `gradient`. Returns that sum, its weight and the parameters used."""
         if not self.model.training:
             self.model.train()
         total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
         return total.forward.item(), weight, write_gradients(total, self._parameters, weight)
 
     def touched(self) -> list[Rows]:
+        """Returns the latest gradient of each sparse table."""
         return [table.touched for table in self._tables]
 
     def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
+        """Returns the first output in evaluation mode, the summed loss and its weight."""
         with no_gradient():
             output = self.infer(batch)
             total, weight = self._loss.total(output, *batch.labels, weights=batch.weights)
@@ -98,13 +84,14 @@ class ModuleReplica:
         return self.model(*batch.features)
 
     def release(self) -> None:
+        """Frees everything but the model's structure and its extra parameters."""
         get_and_clear_weight_bias(self.model)
         get_and_clear_consts(self.model)
         self.gradient = self.gradient[:0].copy()
 
 
 def first_output(output: Any) -> Array:
-    """What labels are checked against, and metrics computed from."""
+    """Returns the output that labels are checked against and metrics are computed from."""
     return np.atleast_1d(np.asarray(first_field(output)))
 
 
@@ -116,20 +103,20 @@ def first_field(output: Any) -> Any:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A model without its weights, which travel apart."""
+    """A model without its weights, from which replicas are made. The weights are sent separately."""
 
     skeleton: Module
     consts: dict[str, Array]
 
     @classmethod
     def of(cls, model: Module) -> tuple[Blueprint, Array]:
-        """The model's blueprint and flat weights. A copy is stripped, so the model is whole at every moment."""
+        """Returns the model's blueprint and flat weights. It strips a copy, so the model itself never changes."""
         try:
             skeleton = copy_structure(model)  # `compact` copies the weights.
         except TypeError as error:
             raise TypeError(f"Each replica is a copy of the model, but the model cannot be copied: {error}.") from error
         for module in skeleton.modules():
-            module._predict_transform = ()  # The recipe has them.
+            module._predict_transform = ()  # The recipe carries the transforms.
         weights = compact(skeleton)
         get_and_clear_weight_bias(skeleton)
         return cls(skeleton, get_and_clear_consts(skeleton)), weights
@@ -141,27 +128,27 @@ class Blueprint:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of the sparse tables, which are the last segments."""
+        """The row widths of the sparse tables, which are the last segments."""
         return tuple(parameter.shape[1] for parameter in self.skeleton.parameters() if parameter.sparse)
 
     def upload(self, weights: Array) -> Any:
-        """A copy of the flat weights on the device where this process is to run the model, or None for the CPU."""
+        """Copies the flat weights to the device that is to run the model. Returns None for the CPU."""
         return self.skeleton.upload(weights) if isinstance(self.skeleton, TorchModule) else None
 
-    def make_replica(self, weights: Array, loss: Loss, uploaded: Any = None) -> ModuleReplica:
-        replica = ModuleReplica(self.skeleton, self.consts, weights, loss)
+    def make_replica(self, weights: Array, loss: Loss, uploaded: Any = None) -> Replica:
+        replica = Replica(self.skeleton, self.consts, weights, loss)
         if uploaded is not None and isinstance(replica.model, TorchModule):
             replica.model.run_on(uploaded)
         return replica
 
-    def scoring_replicas(self, indices: Iterable[int], weights: Array, loss: Loss) -> dict[int, ModuleReplica]:
+    def scoring_replicas(self, indices: Iterable[int], weights: Array, loss: Loss) -> dict[int, Replica]:
         uploaded = self.upload(weights)
         return {index: self.make_replica(weights, loss, uploaded) for index in indices}
 
 
 @dataclass
 class Cache:
-    """One task's replicas, by index, beside the weights that they share and their rows."""
+    """One task's replicas by index, with their shared weights and their rows."""
 
     replicas: dict[int, Replica]
     weights: Array | None = None
@@ -169,19 +156,14 @@ class Cache:
     validation: dict[int, Shard] = field(default_factory=dict)
 
     def released(self) -> Cache:
-        """What is worth keeping after training: the replicas' extra parameters, without weights or rows."""
+        """Returns what is kept after training: the replicas' extra parameters, without weights or rows."""
         for replica in self.replicas.values():
             replica.release()
         return Cache(self.replicas)
 
 
-def load_extras(replica: Replica, extras: Sequence[Array]) -> None:
-    for own, given in zip(replica.extra_parameters(), extras, strict=True):
-        own[...] = given
-
-
 class ReplicaError(Exception):
-    """Says which replica raised its `__cause__`."""
+    """Names the replica that raised this error's `__cause__`."""
 
     def __init__(self, replica: int) -> None:
         super().__init__(replica)
@@ -193,7 +175,7 @@ def machine_cores() -> int:
 
 
 class _OneBlasThread:
-    """The limit is the whole process's, so it must last until the last of several fits has ended."""
+    """Limits BLAS to one thread. The limit is process-wide, so it lasts until all concurrent fits have ended."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -202,7 +184,7 @@ class _OneBlasThread:
 
     def acquire(self) -> None:
         with self._lock:
-            torch = sys.modules.get("torch")  # It has a count of its own, with which it starts each new thread.
+            torch = sys.modules.get("torch")  # PyTorch has its own limit, which each new thread inherits.
             if not self._holders:
                 if torch:
                     self._restore.callback(torch.set_num_threads, torch.get_num_threads())
@@ -222,38 +204,38 @@ _one_blas_thread = _OneBlasThread()
 
 
 class ReplicaThreads:
-    """Runs whole replicas on up to `threads` threads, the caller's among them, with BLAS on one thread.
+    """Runs whole replicas on up to `threads` threads, including the caller's, with BLAS on one thread.
 
-    A replica's bits are then the same on any number of threads. Each thread recycles its own memory.
+    Results are therefore the same on any number of threads. Each thread has its own memory pool.
     """
 
     def __init__(self, replicas: Sequence[int], threads: int) -> None:
         self.threads = max(1, min(threads, len(replicas)))
         self._lanes = [(replicas[lane :: self.threads], Pool()) for lane in range(self.threads)]
-        self._helpers = ThreadPoolExecutor(max(1, self.threads - 1), "distnn-replica")
-        self._dismissed = False
+        self._executor = ThreadPoolExecutor(max(1, self.threads - 1), "distnn-replica")
+        self._closed = False
 
     def __enter__(self) -> ReplicaThreads:
         _one_blas_thread.acquire()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._dismissed = True
+        self._closed = True
         try:
-            self._helpers.shutdown()
+            self._executor.shutdown()
         finally:
             _one_blas_thread.release()
 
     def run(self, work: Callable[[int], None]) -> None:
         """Calls `work(replica)` for every replica. Raises ReplicaError if one does."""
-        others = [self._helpers.submit(self._run_lane, work, *lane) for lane in self._lanes[1:]]
+        others = [self._executor.submit(self._run_lane, work, *lane) for lane in self._lanes[1:]]
         self._run_lane(work, *self._lanes[0])
         for other in others:
             other.result()
 
-    def check_wanted(self) -> None:
-        """Long work calls this, so that a failure or Ctrl-C on the caller's thread need not wait for it."""
-        if self._dismissed:
+    def raise_if_closed(self) -> None:
+        """Cancels long work on another thread, so that a failure or Ctrl-C on the caller's need not wait for it."""
+        if self._closed:
             raise CancelledError
 
     @staticmethod

@@ -78,14 +78,14 @@ class Run:
 
     def save(self, reports: Sequence[Report]) -> list[Array]:
         """Makes a new snapshot of the tasks' reports, without copying. Returns the average extra parameters."""
-        [lead] = [report for report in reports if report.weights is not None]
-        assert lead.weights is not None
+        [first] = [report for report in reports if report.weights is not None]
+        assert first.weights is not None
         by_replica = {index: arrays for report in reports for index, arrays in report.extras.items()}
         extras = [np.stack(arrays) for arrays in zip(*(by_replica[index] for index in range(self.plan.replicas)))]
-        step = lead.position.step
+        step = first.position.step
         # A buffer such as an attention mask may have been infinite from the start.
         turned_infinite = (np.isfinite(old) & ~np.isfinite(new) for old, new in zip(self.snapshot.extras, extras))
-        if not np.isfinite(lead.weights).all() or any(map(np.any, turned_infinite)):
+        if not np.isfinite(first.weights).all() or any(map(np.any, turned_infinite)):
             raise FloatingPointError(
                 f"The weights or batch statistics are not finite after step {step}, although the loss was. "
                 "Lower the learning rate, scale the features, or look for an infinite gradient, such as sqrt's at 0."
@@ -101,13 +101,13 @@ class Run:
         }
         self.snapshot = replace(
             self.snapshot,
-            position=lead.position,
-            weights=lead.weights,
-            optimizer_state=lead.optimizer_state,
+            position=first.position,
+            weights=first.weights,
+            optimizer_state=first.optimizer_state,
             extras=extras,
             seconds=seconds,
         )
-        self.progressed(lead.position)
+        self.progressed(first.position)
         self._saved_at = perf_counter()
         return self.snapshot.average_extras()
 

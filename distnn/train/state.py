@@ -1,4 +1,4 @@
-"""Everything that a run needs to go on from a step, to the same bits."""
+"""The state from which a run can resume at any step, with the same results."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,15 +12,15 @@ from distnn.train.history import Record
 
 @dataclass
 class Position:
-    """How far a run has come, and the sums of the epoch under way."""
+    """How far a run has come, with the running sums of the current epoch."""
 
-    step: int = 0  # Completed in the whole run.
-    epoch: int = 0  # Completed.
+    step: int = 0  # Steps completed in the whole run.
+    epoch: int = 0  # Epochs completed.
     step_in_epoch: int = 0
     loss_sum: float = 0.0
     loss_weight: float = 0.0
     rows: int = 0
-    lr: float = 0.0  # Of the latest step.
+    lr: float = 0.0  # The learning rate of the latest step.
 
     def next_epoch(self) -> "Position":
         return Position(self.step, self.epoch + 1)
@@ -28,9 +28,10 @@ class Position:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A run between two steps. Its arrays are never written to.
+    """The state of a run between two steps. Its arrays are never written to.
 
-    One taken at an epoch's end has the optimizer as it was before it saw that epoch's record.
+    Extra parameters are a model's untrained arrays, such as batch norm's statistics, which differ between replicas. A
+    snapshot at an epoch's end holds the optimizer's state from before it saw that epoch's record.
     """
 
     position: Position
@@ -40,19 +41,19 @@ class Snapshot:
     extras: list[np.ndarray]  # Each of the model's extra parameters, with a first axis over the replicas.
     records: list[Record] = field(default_factory=list)
     callback_states: dict[str, dict[str, Any]] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)  # Where the time of the epoch under way has gone.
+    seconds: dict[str, float] = field(default_factory=dict)  # The current epoch's time so far, by phase.
 
     def average_extras(self) -> list[np.ndarray]:
         return [average(list(stacked)) for stacked in self.extras]
 
 
 def for_each_replica(extras: Iterable[np.ndarray], replicas: int) -> list[np.ndarray]:
-    """One model's extra parameters in the form of `Snapshot.extras`."""
+    """Returns one model's extra parameters in the form of `Snapshot.extras`."""
     return [np.stack([array] * replicas) for array in extras]
 
 
 def average(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """The mean of arrays, added in their order in float64, so that equal arrays keep their bits."""
+    """Returns the mean of arrays. They are added in order in float64, so the mean of equal arrays is exact."""
     total = np.zeros(np.shape(arrays[0]), np.float64)
     for array in arrays:
         total += array

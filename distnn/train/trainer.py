@@ -51,11 +51,13 @@ class Start:
     epochs: int
     checkpoints: Checkpoints | None
     saved_fingerprint: Fingerprint | None
-    is_resumed: bool  # The snapshot is the checkpoint's.
+    is_resumed: bool  # Whether the snapshot comes from a checkpoint.
 
 
 @dataclass(frozen=True)
 class _LastFit:
+    """What a trainer remembers of its last fit, so that the next can continue from it."""
+
     snapshot: Snapshot
     shapes: Fingerprint
     training_rows: str
@@ -65,6 +67,11 @@ class _LastFit:
 
 
 class BaseTrainer:
+    """Holds a trainer's settings, and decides where each fit begins. `Trainer` documents the arguments.
+
+    A subclass's `fit` calls `_start`, reads the rows, and then calls `_fit` with a function that does the training.
+    """
+
     def __init__(
         self,
         model: Module,
@@ -121,12 +128,12 @@ class BaseTrainer:
             return self._last_fit.snapshot.replicas
         return self._replicas or self._recipe.default_replicas(cores)
 
-    def _splitting(self, dry_run: DryRun, replicas: int, is_settled: bool) -> int:
-        """How many ways to split a batch: by default one, if more would change the loss."""
+    def _replicas_for_loss(self, dry_run: DryRun, replicas: int, is_settled: bool) -> int:
+        """Returns how many replicas to use. The default becomes one if splitting a batch would change the loss."""
         if replicas == 1 or not couples_rows(dry_run):
             return replicas
         cause = (
-            "The loss is not a mean of each row's own, as with in-batch negatives, a sum, or an output of shape (N, 1) "
+            "The loss is not a mean of per-row losses, as with in-batch negatives, a sum, or an output of shape (N, 1) "
             "that broadcasts against labels of shape (N,)."
         )
         if self._replicas or is_settled:
@@ -136,13 +143,13 @@ class BaseTrainer:
         return 1
 
     def _start(self, epochs: int, cores: int, validated: bool) -> Start:
-        """The furthest of this trainer's last fit, the newest checkpoint and the model as it is."""
+        """Starts from whichever is furthest: this trainer's last fit, the newest checkpoint or the model as it is."""
         epochs = whole_number("epochs", epochs, 0)
         blueprint, weights = Blueprint.of(self.model)
         check_settings(blueprint, self._recipe, self._callbacks, validated)
         checkpoints = Checkpoints(self._checkpoint_dir, self._keep_checkpoints) if self._checkpoint_dir else None
         saved, saved_fingerprint = (checkpoints and checkpoints.load_newest()) or (None, None)
-        snapshot = self._carry_on(self._last_fit, weights) if self._last_fit else None
+        snapshot = self._continue_from(self._last_fit, weights) if self._last_fit else None
         if checkpoints and saved and (snapshot is None or saved.position.step > snapshot.position.step):
             logger.info("Resuming from step %d, saved in '%s'.", saved.position.step, checkpoints.name)
             snapshot = saved
@@ -151,7 +158,8 @@ class BaseTrainer:
             snapshot = Snapshot(Position(), replicas, weights, {}, self._extras(replicas))
         return Start(blueprint, snapshot, epochs, checkpoints, saved_fingerprint, snapshot is saved)
 
-    def _carry_on(self, last: _LastFit, weights: Array) -> Snapshot:
+    def _continue_from(self, last: _LastFit, weights: Array) -> Snapshot:
+        """Returns the last fit's snapshot, with the model's current weights if the user has changed them."""
         if last.shapes != fingerprint.shapes(self.model):
             raise ValueError("The model has other parameters than in this trainer's last fit. Make a new trainer.")
         if last.model_checksum == self._model_checksum():
@@ -210,18 +218,18 @@ class BaseTrainer:
             self.model, recipe, self._replicas or snapshot.replicas, training, validation
         )
         if checkpoints:
-            checkpoints.check_same_run(fingerprint.other_settings(start.saved_fingerprint or identity, identity))
+            checkpoints.check_same_run(fingerprint.changed_settings(start.saved_fingerprint or identity, identity))
         if self._last_fit:
-            snapshot = self._go_on(self._last_fit, start, identity)
+            snapshot = self._adapt_to_rows(self._last_fit, start, identity)
         code = fingerprint.recipe_code(self.model, recipe) if checkpoints else {}
         dry_run = try_training_rows(start.blueprint, snapshot.weights, recipe, training)
         if checkpoints:
-            identity |= self._check_program(start, checkpoints, code, dry_run)
+            identity |= self._check_code(start, checkpoints, code, dry_run)
         recipe = dry_run.recipe
         if validation:
             recipe = try_rows(start.blueprint, snapshot.weights, recipe, validation).recipe
         is_new = not (self._last_fit or start.is_resumed)
-        if (replicas := self._splitting(dry_run, snapshot.replicas, not is_new)) != snapshot.replicas:
+        if (replicas := self._replicas_for_loss(dry_run, snapshot.replicas, not is_new)) != snapshot.replicas:
             snapshot = replace(snapshot, replicas=replicas, extras=self._extras(replicas))
             identity["replicas"] = str(replicas)
         if is_new:
@@ -234,8 +242,8 @@ class BaseTrainer:
         plan = Plan(recipe, snapshot.replicas, start.epochs, steps_per_epoch, total_steps, self._checkpoint_every)
         return plan, snapshot, identity
 
-    def _go_on(self, last: _LastFit, start: Start, identity: Fingerprint) -> Snapshot:
-        """The snapshot to start from, less what was true only of the last fit's rows."""
+    def _adapt_to_rows(self, last: _LastFit, start: Start, identity: Fingerprint) -> Snapshot:
+        """Returns the snapshot to start from, without the state that applied only to the last fit's rows."""
         snapshot, done = start.snapshot, start.snapshot.position.epoch
         has_other_rows = last.training_rows != identity["training rows"]
         has_other_data = has_other_rows or last.validation_rows != identity["validation rows"]
@@ -246,32 +254,35 @@ class BaseTrainer:
                 f"be trained: `epochs` is the total to reach, and this trainer has done {done}. For {start.epochs} "
                 f"more, pass epochs={done + start.epochs}, or make a new trainer."
             )
-        if has_other_data:  # A best score on other rows says nothing of these.
+        if has_other_data:  # A best score on other rows says nothing about these.
             snapshot = replace(snapshot, callback_states={})
         if has_other_rows:  # An epoch that was cut short on other rows begins again.
             snapshot = replace(snapshot, position=Position(snapshot.position.step, done), seconds={})
         return snapshot
 
-    def _check_program(self, start: Start, checkpoints: Checkpoints, code: Fingerprint, dry_run: DryRun) -> Fingerprint:
-        """Compares the code, as it was before the dry_run, and the untrained arrays. Gives the facts of both."""
+    def _check_code(self, start: Start, checkpoints: Checkpoints, code: Fingerprint, dry_run: DryRun) -> Fingerprint:
+        """Compares the user's code and the untrained arrays with the checkpoint's. Returns their fingerprint.
+
+        `code` was read before the dry run, and only the entries that the dry run left unchanged count.
+        """
         afterwards, saved = fingerprint.recipe_code(dry_run.model, self._recipe), start.saved_fingerprint
-        code = {name: fact for name, fact in code.items() if afterwards.get(name) == fact}  # Not counters or caches.
+        code = {name: text for name, text in code.items() if afterwards.get(name) == text}  # Drops counters and caches.
         if saved is None:
             return code | fingerprint.fixed_arrays(self.model)
         if self._strict_resume:
-            arrays = fingerprint.other_arrays(saved, start.snapshot, self.model) if start.is_resumed else ()
+            arrays = fingerprint.changed_arrays(saved, start.snapshot, self.model) if start.is_resumed else ()
             checkpoints.check_same_run(
-                [*fingerprint.other_code(saved, code), *arrays],
+                [*fingerprint.changed_code(saved, code), *arrays],
                 "\nIf these are random, set a seed. To go on with that run all the same, pass strict_resume=False.",
             )
         return code | fingerprint.inherited_arrays(saved)
 
     def _try_evaluation(self, summary: Summary, cores: int) -> tuple[Blueprint, Array, Recipe, int]:
-        """The model as it is, with the recipe and the number of replicas to score it by."""
+        """Checks the rows. Returns the model's blueprint and weights, and the recipe and replicas to score it with."""
         blueprint, weights = Blueprint.of(self.model)
         dry_run, replicas = try_rows(blueprint, weights, self._recipe, summary), self._choose_replicas(cores)
         if not (self._last_fit or self._replicas):
-            replicas = self._splitting(dry_run, replicas, False)
+            replicas = self._replicas_for_loss(dry_run, replicas, False)
         return blueprint, weights, dry_run.recipe, replicas
 
     def _extras(self, replicas: int) -> list[Array]:
@@ -284,19 +295,8 @@ class BaseTrainer:
         return checksum([*(parameter.forward for parameter in self.model.parameters()), *self.model.extra_parameters()])
 
 
-def _instance(name: str, value: Any, kind: type, wanted: str) -> Any:
-    if not isinstance(value, kind):
-        found = f"the class {value.__name__}" if isinstance(value, type) else f"a {_full_name(type(value))}"
-        raise TypeError(f"{name} must be {wanted}, not {found}.")
-    return value
-
-
-def _full_name(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-
-
 class Trainer(BaseTrainer):
-    """Trains `model` in place on this machine's cores, to the bits that `SparkTrainer` gives.
+    """Trains `model` in place on this machine's cores, with exactly the results of `SparkTrainer`.
 
     - `batch_size` counts the rows of a step over all `replicas`, which default to the cores, at 32 rows or more each.
       For a loss that depends on the whole batch, such as one with in-batch negatives, the default is one replica.
@@ -306,12 +306,12 @@ class Trainer(BaseTrainer):
       `transform` for its own `predict`, and it is the default in its next trainer.
     - `clip_grad_norm` and `clip_grad_value` bound the whole batch's gradient.
     - `checkpoint_dir` keeps the newest `keep_checkpoints`, written each epoch or every `checkpoint_every` steps.
-    - `strict_resume=False` goes on from a checkpoint although your code or the frozen weights have changed.
+    - `strict_resume=False` resumes from a checkpoint even if your code or the frozen weights have changed.
     - `progress` is by default a bar in terminals and notebooks, and plain lines elsewhere. False is silent.
     """
 
     def fit(self, data: Any, epochs: int = 1, validation: Any = None, *, input_shape: InputShape = None) -> History:
-        """Trains until `epochs` are done in all, going on from this trainer's last fit or from `checkpoint_dir`.
+        """Trains until `epochs` are done in total, continuing from this trainer's last fit or from `checkpoint_dir`.
 
         Data is `(x, y)`, `(x, y, weights)`, a list of `TensorSample` or a pair of byte sources. If the fit fails or is
         interrupted, the model holds the last good weights.
@@ -323,12 +323,12 @@ class Trainer(BaseTrainer):
         return self._fit(start, rows.summary, summary, lambda run: _train(run, rows, held_out))
 
     def evaluate(self, data: Any, *, input_shape: InputShape = None) -> dict[str, float]:
-        """The loss and the metrics of the model as it is, in evaluation mode."""
+        """Returns the loss and the metrics of the current model, in evaluation mode."""
         rows = read_rows(data, "evaluation", input_shape)
         blueprint, weights, recipe, count = self._try_evaluation(rows.summary, machine_cores())
         shards = _shards(rows, count)
         replicas = blueprint.scoring_replicas(shards, weights, recipe.loss)
-        with _own_errors(), ReplicaThreads(list(shards), machine_cores()) as threads:
+        with _original_errors(), ReplicaThreads(list(shards), machine_cores()) as threads:
             return combine(score_shards(replicas, shards, recipe, threads), recipe)
 
     def predict(self, features: Any, *, input_shape: InputShape = None) -> Any:
@@ -341,7 +341,7 @@ def _train(run: Run, rows: LocalRows, held_out: LocalRows | None) -> list[Array]
     run.resources = Resources(cores, tasks=1, threads=cores)
     validation = _shards(held_out, plan.replicas) if held_out else {}
     loop = StepLoop(plan, run.blueprint, run.snapshot, _shards(rows, plan.replicas), validation)
-    with _own_errors():
+    with _original_errors():
         loop.run(LocalSum(sum_spec(plan, run.blueprint)), _InProcess(run), cores, plan.total_steps)
     return run.snapshot.average_extras()
 
@@ -351,8 +351,8 @@ def _shards(rows: LocalRows, replicas: int) -> dict[int, Shard]:
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
-    """In one process, users get the very exception that their code raised."""
+def _original_errors() -> Iterator[None]:
+    """Unwraps a ReplicaError, so that users get the very exception that their code raised."""
     try:
         yield
     except ReplicaError as failure:
@@ -362,7 +362,7 @@ def _own_errors() -> Iterator[None]:
 
 
 class _InProcess:
-    """The supervisor of a loop that runs on the driver itself."""
+    """The `Supervisor` of a loop that runs in the driver's own process."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -383,3 +383,14 @@ class _InProcess:
         record = self._run.end_epoch(scores)
         self._run.tasks_resumed()
         return None if self._run.finished else record
+
+
+def _instance(name: str, value: Any, kind: type, wanted: str) -> Any:
+    if not isinstance(value, kind):
+        found = f"the class {value.__name__}" if isinstance(value, type) else f"a {_full_name(type(value))}"
+        raise TypeError(f"{name} must be {wanted}, not {found}.")
+    return value
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -12,7 +12,7 @@ from distnn.interop import TorchModule
 from distnn.nn import functional as F
 from distnn.spark import NeuralClassifier, SparkTrainer
 from tests.train.helpers import Fault, bits, rows
-from tests.train.test_habits import Through
+from tests.train.test_user_code import Through
 
 X, Y = DATA = rows(128)
 BITS = (Y > 0).astype(np.float32)

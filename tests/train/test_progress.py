@@ -7,14 +7,18 @@ import re
 import struct
 import sys
 import termios
+import time
 import types
 
 import matplotlib
 import numpy as np
 import pytest
 
+from distnn import nn, optim
 from distnn.train import progress, trainer
+from distnn.train.config import Plan, Recipe, Resources
 from distnn.train.history import History
+from distnn.train.progress import find_hints
 from tests.train.helpers import make, rows, trained
 
 matplotlib.use("agg")
@@ -112,3 +116,41 @@ def test_what_cannot_be_plotted_is_named(history):
         history.plot("auc")
     with pytest.raises(ValueError, match="no epoch has ended"):
         History().plot()
+
+
+def hints(replicas=2, resources=(2, 2, 1, "driver"), batch_size=128, weight_bytes=1000, seconds=100, **shares):
+    recipe = Recipe(nn.MSELoss(), optim.SGD(), batch_size, 0, [], [], [], None, None)
+    record = {"epoch": 1, "seconds": seconds, **{f"{k}_s": seconds * shares.get(k, 0.02) for k in ("data", "exchange")}}
+    return find_hints(record, Plan(recipe, replicas, 3, 10, 30, None), Resources(*resources), weight_bytes)
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ({"exchange": 0.5, "weight_bytes": 40 << 20}, "exchange='peer'"),
+        ({"exchange": 0.5, "weight_bytes": 40 << 20, "resources": (2, 2, 1, "peer")}, "batch_size=512"),
+        ({"replicas": 16}, "replicas=2 would"),
+        ({"replicas": 3}, "replicas=2 would"),
+        ({"replicas": 1, "resources": (8, 1, 1, "driver")}, "Try replicas=4"),
+        ({"data": 0.7}, "Making batches takes 70%"),
+    ],
+)
+def test_a_clear_gain_is_named(case, expected):
+    [text] = hints(**case).values()
+    assert expected in text
+
+
+@pytest.mark.parametrize("case", [{}, {"replicas": 4}, {"exchange": 0.2}, {"exchange": 0.9, "seconds": 1}])
+def test_sound_settings_and_short_fits_get_none(case):
+    assert hints(**case) == {}
+
+
+def test_a_slow_transform_shows_as_data_time_and_is_named_once(monkeypatch, caplog):
+    def slow(batch, rng):
+        time.sleep(0.03)
+        return batch
+
+    monkeypatch.setattr(progress, "MIN_SECONDS_LEFT", 0)
+    record = trained(rows(), 3, transform=[slow], replicas=1).history.epochs[-1]
+    assert record["data_s"] >= 6 * 0.03
+    assert caplog.text.count("Making batches") == 1
