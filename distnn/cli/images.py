@@ -1,7 +1,7 @@
-"""Images from a folder, or from CIFAR-10's or IDX files, as one kind of DataFrame; and the stock networks for them."""
+"""Reads images from a folder, or from CIFAR-10 or IDX files, in the form that a stock network takes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,23 +9,19 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-import distnn
-from distnn import data, models
-from distnn.cli.choices import Choices
+from distnn import data, models, nn
 from distnn.cli.read import Source
 from distnn.data.images import cifar, mnist
 from distnn.data.values import scale_bytes
 from distnn.spark.images import read_image_folder
 from distnn.spark.shipping import ship_distnn
 
-Shape = tuple[int, ...]
-
 _CHUNK_IMAGES = 256
-_STATISTICS: dict[int, Any] = {1: (0.5, 0.25), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}  # ImageNet's.
+_MEAN_AND_STD: dict[int, Any] = {1: (0.5, 0.25), 3: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}  # ImageNet's.
 
 
 class _Network(NamedTuple):
-    build: Callable[..., distnn.nn.Module]
+    build: Callable[..., nn.Module]
     channels: int
     side: int
     any_side: bool
@@ -41,7 +37,10 @@ _NETWORKS = {
 
 
 def read_images(spark: SparkSession, source: Source, training: bool, labelled: bool = False) -> DataFrame:
-    """The columns `path` or `index`, `label` if there are classes, and `features` with each image as a file's bytes."""
+    """Returns the columns `path` or `index`, `label` if there are classes, and `features`, with each image's bytes.
+
+    Those are a whole file from a folder, and otherwise bare pixels, whose shape is in the column's metadata.
+    """
     if source.format == "images":
         frame = read_image_folder(spark, source.path)
         if labelled and "class_name" not in frame.columns:
@@ -51,55 +50,55 @@ def read_images(spark: SparkSession, source: Source, training: bool, labelled: b
         images, labels = mnist.read_split(source.path, "train" if training else "test")
     else:
         images, labels = cifar.read_split(source.path, cifar.TRAIN_FILES if training else cifar.TEST_FILES)
-    files = (_header(image.shape) + image.transpose(1, 2, 0).tobytes() for image in images)
-    rows = list(zip(range(len(labels)), labels.tolist(), files))
-    return spark.createDataFrame(rows, "index long, label long, features binary")
+    rows = list(zip(range(len(labels)), labels.tolist(), map(np.ndarray.tobytes, images)))
+    frame = spark.createDataFrame(rows, "index long, label long, features binary")
+    return frame.withMetadata("features", {"shape": images.shape[1:]})
 
 
-def network_params(source: Source, choices: Choices, classes: int) -> dict[str, Any]:
-    """The stage's Params for a new network. With an `inputShape`, the rows must go through `as_pixels`."""
-    name = choices.network or ("lenet5" if source.format == "idx" else "resnet20")
+def network_params(source: Source, name: str | None, side: int | None, augment: bool, classes: int) -> dict[str, Any]:
+    """Builds a stock network, and returns the stage's Params for it."""
+    name = name or ("lenet5" if source.format == "idx" else "resnet20")
     network = _NETWORKS[name]
-    side = choices.image_size or network.side
+    side = side or network.side
     if side != network.side and not network.any_side:
         raise ValueError(f"{name} takes only --image-size {network.side}. The ResNets take any.")
-    distnn.manual_seed(choices.seed)
-    transforms: list[Any] = [data.Normalize(*_STATISTICS[network.channels])]
+    transforms: list[Any] = [data.Normalize(*_MEAN_AND_STD[network.channels])]
     params: dict[str, Any] = {"model": network.build(num_classes=classes), "transforms": transforms}
     if source.format == "images" or side > 32:  # Large images are kept encoded until a batch is made.
         transforms.insert(0, data.DecodeImage(side, network.channels))
     else:
         params["inputShape"] = [network.channels, side, side]
-    if choices.augment:
+    if augment:
         params["augment"] = [data.RandomCrop(side, padding=side // 8), data.RandomHorizontalFlip()]
     return params
 
 
-def as_pixels(frame: DataFrame, shape: Shape | None) -> DataFrame:
-    """With `features`, the last column, decoded to flat arrays of that shape. Without a shape, they stay bytes."""
-    if shape is None:
+def as_inputs(frame: DataFrame, shape: Sequence[int] | None) -> DataFrame:
+    """Turns `features`, the last column, into flat floats of that shape or, with no shape, into files to decode."""
+    own_shape = frame.schema["features"].metadata.get("shape")
+    if not (shape or own_shape):
         return frame
     ship_distnn(frame.sparkSession, check=False)
-    schema = T.StructType([*frame.schema.fields[:-1], T.StructField("features", T.ArrayType(T.FloatType()))])
-    return frame.mapInArrow(functools.partial(_decode, tuple(shape)), schema)
+    features = T.StructField("features", T.ArrayType(T.FloatType()) if shape else T.BinaryType())
+    convert = functools.partial(_convert, tuple(own_shape or ()), tuple(shape or ()))
+    return frame.mapInArrow(convert, T.StructType([*frame.schema.fields[:-1], features]))
 
 
-def _decode(shape: Shape, batches: Any) -> Iterator[pa.RecordBatch]:
-    header, decode = _header(shape), data.DecodeImage(shape[1:], shape[0])
-
-    def pixels(file: bytes) -> np.ndarray:
-        if not file.startswith(header):
-            return decode([file])[0]
-        return scale_bytes(np.frombuffer(file, np.uint8, offset=len(header)).reshape(*shape[1:], -1).transpose(2, 0, 1))
-
+def _convert(own_shape: tuple[int, ...], shape: tuple[int, ...], batches: Any) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for start in range(0, len(batch), _CHUNK_IMAGES):
-            *kept, files = batch.slice(start, _CHUNK_IMAGES).columns
-            features = pa.array([pixels(file).ravel() for file in files.to_pylist()], pa.list_(pa.float32()))
+            *kept, column = batch.slice(start, _CHUNK_IMAGES).columns
+            images = column.to_pylist()
+            if own_shape:
+                pixels = np.frombuffer(b"".join(images), np.uint8).reshape(-1, *own_shape)
+                images = scale_bytes(pixels) if own_shape == shape else list(map(_as_file, pixels))
+            if shape and own_shape != shape:
+                images = data.DecodeImage(shape[1:], shape[0])(images)
+            features = pa.array([image.ravel() for image in images] if shape else images)
             yield pa.record_batch([*kept, features], names=batch.schema.names)
 
 
-def _header(shape: Shape) -> bytes:
-    """Before raw bytes, it makes a PGM or PPM file of them, which needs no Pillow to be read at its own size."""
-    channels, height, width = shape
-    return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode()
+def _as_file(pixels: np.ndarray) -> bytes:
+    """Encodes an image as PGM or PPM, so that it is resized just as the images of a folder are."""
+    channels, height, width = pixels.shape
+    return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + pixels.transpose(1, 2, 0).tobytes()

@@ -6,11 +6,10 @@ from pyspark.sql import functions as F
 
 from distnn import load, storage
 from distnn.cli import images
+from distnn.cli.columns import with_types
 from distnn.cli.names import listed, shown
-from distnn.cli.options import Dialect
+from distnn.cli.options import Dialect, start_spark
 from distnn.cli.read import Source, find_source, read_table
-from distnn.cli.session import start_spark
-from distnn.cli.typed import with_types
 from distnn.interop import load_stage
 from distnn.nn import Module
 from distnn.train.history import Record
@@ -52,7 +51,7 @@ def _scores(record: Record) -> str:
 
 
 def _table(source: Source, dialect: Dialect) -> Iterator[str]:
-    """A column that cannot be read is reported, and the others are still shown."""
+    """Describes each column. One that cannot be read shows its error, and does not hide the others."""
     table = read_table(start_spark(), source, dialect)
     problems: dict[str, str] = {}
     typed = with_types(table, dict.fromkeys(table.columns), problems)

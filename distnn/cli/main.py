@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +10,10 @@ from typing import Any
 
 import click
 
-from distnn.cli import options
-from distnn.cli.options import COUNT, Dialect, reads_data
+from distnn.cli.options import COUNT, Dialect, column_list, reads_data
 from distnn.version import __version__
 
-NETWORKS = ("lenet5", "resnet20", "vgg", "resnet18", "resnet50")
-
+_NETWORKS = ("lenet5", "resnet20", "vgg", "resnet18", "resnet50")
 _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError)
 _MAX_CHARACTERS = 1000
 _OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace an earlier result at --out.")
@@ -37,10 +36,10 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
     try:
         yield
     except click.UsageError as error:
-        advice = f"See '{(error.ctx or ctx).command_path} --help'."
+        hint = f"See '{(error.ctx or ctx).command_path} --help'."
         from distnn.storage import hide_credentials  # Here, as --help should not wait for pyarrow.
 
-        raise click.UsageError(f"{hide_credentials(' '.join(error.format_message().split()))} {advice}") from None
+        raise click.UsageError(f"{hide_credentials(' '.join(error.format_message().split()))} {hint}") from None
     except (click.exceptions.Exit, click.Abort, BrokenPipeError):
         raise
     except Exception as error:
@@ -51,6 +50,7 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
 
 
 def _summarize(error: Exception, from_spark: bool) -> str:
+    """Reduces an error to one line. Of a trace from Spark, that is the innermost cause."""
     text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename!r}" if error.filename else error.strerror
@@ -60,6 +60,16 @@ def _summarize(error: Exception, from_spark: bool) -> str:
         text = (in_python or in_java or text.strip().splitlines()[:1] or [repr(error)])[-1]
     line = "".join(character if character.isprintable() else " " for character in " ".join(text.split()))
     return line if len(line) <= _MAX_CHARACTERS else f"{line[:_MAX_CHARACTERS]}... (--debug shows the rest)"
+
+
+def _sizes(_: Any, __: Any, value: str | None) -> list[int] | None:
+    return None if value is None else [COUNT(size) for size in value.split(",") if size]
+
+
+def _finite(_: Any, __: Any, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number.")
+    return value
 
 
 def _print_script(ctx: click.Context, _: Any, wanted: bool) -> None:
@@ -97,25 +107,25 @@ def main() -> None:
 @click.option("--out", required=True, metavar="FOLDER", help="Where to save the model.")
 @_OVERWRITE
 @click.option("--task", type=click.Choice(["classify", "regress"]), help="[default: found from the label]")
-@options.names("--features", "Use only these columns.")
-@options.names("--ignore", "Columns to leave out.")
-@options.names("--categorical", "Columns of codes, such as postcodes, that are not to be read as numbers.")
+@column_list("--features", "Use only these columns.")
+@column_list("--ignore", "Columns to leave out.")
+@column_list("--categorical", "Columns of codes, such as postcodes, that are not to be read as numbers.")
 @click.option("--weight", metavar="COLUMN", help="A column with each row's weight.")
 @click.option("--balanced", is_flag=True, help="Weigh the classes equally, however rare they are.")
 @click.option("--validation", metavar="DATA", help="Data to measure after each epoch.")
 @click.option("--patience", type=COUNT, help="Stop after so many epochs without a better validation loss.")
 @click.option("--epochs", type=COUNT, help="Passes over the data. [default: from the number of rows]")
 @click.option("--batch-size", type=COUNT, help="Rows a step. [default: from the number of rows]")
-@click.option("--lr", type=click.FloatRange(min=0, min_open=True), callback=options.finite, help="The learning rate.")
-@click.option("--hidden", metavar="128,64", callback=options.sizes, help="Tables: the sizes of the hidden layers.")
-@click.option("--network", type=click.Choice(NETWORKS), help="Images. [default: lenet5 for IDX, or else resnet20]")
+@click.option("--lr", type=click.FloatRange(min=0, min_open=True), callback=_finite, help="The learning rate.")
+@click.option("--hidden", metavar="128,64", callback=_sizes, help="Tables: the sizes of the hidden layers.")
+@click.option("--network", type=click.Choice(_NETWORKS), help="Images. [default: lenet5 for IDX, or else resnet20]")
 @click.option("--image-size", type=click.IntRange(8, 1024), help="Images: the side in pixels. [default: the network's]")
 @click.option("--augment", is_flag=True, help="Images: shift and mirror them at random.")
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True, help="Fixes the randomness.")
 @click.option("--replicas", type=COUNT, help="Copies of the model that share a step. [default: the cores]")
 @click.option("--checkpoint-dir", metavar="FOLDER", help="Keep checkpoints here, and resume from them.")
 @reads_data
-def train(data: str, out: str, overwrite: bool, dialect: Dialect, **choices: Any) -> None:
+def train(data: str, out: str, overwrite: bool, dialect: Dialect, **options: Any) -> None:
     """Train a model on DATA, and save it.
 
     \b
@@ -126,10 +136,9 @@ def train(data: str, out: str, overwrite: bool, dialect: Dialect, **choices: Any
     booleans or up to 20 whole numbers is classified, and any other is regressed. The same data, --seed and --replicas
     give the same model.
     """
-    from distnn.cli import training
-    from distnn.cli.choices import Choices
+    from distnn.cli.train import TrainOptions, train
 
-    training.train(data, out, overwrite, dialect, Choices(**choices))
+    train(data, out, overwrite, dialect, TrainOptions(**options))
 
 
 @main.command(short_help="Measure a model on labelled data.")
@@ -144,14 +153,11 @@ def evaluate(model: str, data: str, label: str | None, as_json: bool, dialect: D
     A classifier gets accuracy, F1, log loss and, for two classes, AUC. A regressor gets RMSE, MAE and R2. Of a CIFAR-10
     or IDX folder, the test images are used.
     """
-    from distnn.cli import scoring
+    from distnn.cli import score
 
-    scores = scoring.evaluate(model, data, label, dialect)
-    click.echo(json.dumps(scores) if as_json else "\n".join(f"{name:9} {value}" for name, value in _rounded(scores)))
-
-
-def _rounded(scores: dict[str, Any]) -> list[tuple[str, str]]:
-    return [(name, f"{value:.5g}" if isinstance(value, float) else str(value)) for name, value in scores.items()]
+    scores = score.evaluate(model, data, label, dialect)
+    lines = (f"{name:9} {value:{'.5g' if isinstance(value, float) else ''}}" for name, value in scores.items())
+    click.echo(json.dumps(scores) if as_json else "\n".join(lines))
 
 
 @main.command(short_help="Add a model's predictions to data.")
@@ -168,9 +174,9 @@ def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Di
     An --out that ends in .csv, .tsv, .jsonl or .parquet is one file. Any other is a folder of parts, which suits large
     data: CSV or JSON lines if DATA is, and otherwise Parquet.
     """
-    from distnn.cli import scoring
+    from distnn.cli import score
 
-    scoring.predict(model, data, out, overwrite, dialect)
+    score.predict(model, data, out, overwrite, dialect)
 
 
 @main.command(short_help="Describe a model, or show how data is read.")

@@ -5,9 +5,6 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from pyspark.sql import Column
-from pyspark.sql import functions as F
-
 from distnn.tabular.columns import find_columns
 
 _LISTED = 20
@@ -18,11 +15,6 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def quoted(name: str) -> Column:
-    """Quotes a column's name, as Spark would take a dot in it for a field of a struct."""
-    return F.col("`{}`".format(name.replace("`", "``")))
-
-
 def numbered(index: int) -> str:
     return f"c{index + 1}"
 
@@ -31,7 +23,7 @@ def matches(name: str, columns: Sequence[str]) -> list[str]:
     return [name] if name in columns else [columns[place] for place in find_columns(name, columns, fold)]
 
 
-def find(name: str, columns: Sequence[str], place: str, advice: str = "") -> str:
+def find(name: str, columns: Sequence[str], place: str, hint: str = "") -> str:
     found = matches(name, columns)
     if len(found) == 1:
         return found[0]
@@ -39,7 +31,7 @@ def find(name: str, columns: Sequence[str], place: str, advice: str = "") -> str
         raise ValueError(f"In {place}, {name!r} could be any of {listed(found)}. Spell it as the file does.")
     close = difflib.get_close_matches(name, columns, n=1, cutoff=0.75)
     guess = f" Is it {close[0]!r}?" if close else ""
-    raise ValueError(f"{place} has no column {name!r}.{guess} Its columns are {listed(columns)}. {advice}".strip())
+    raise ValueError(f"{place} has no column {name!r}.{guess} Its columns are {listed(columns)}. {hint}".strip())
 
 
 def listed(values: Sequence[object]) -> str:

@@ -1,24 +1,39 @@
-"""The options that the commands share."""
+"""The options that all the commands share: how the data is written, and the Spark session that reads it.
+
+pyspark is imported only when a session starts, so that --help does not wait for it.
+"""
+
+from __future__ import annotations
 
 import codecs
 import functools
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
 Command = Callable[..., None]
 
-FORMATS = ("csv", "parquet", "json", "libsvm", "images", "cifar", "idx")
 COUNT = click.IntRange(min=1)
+
+_FORMATS = ("csv", "parquet", "json", "libsvm", "images", "cifar", "idx")
+_SQL_SETTINGS = {
+    "spark.sql.session.timeZone": "UTC",  # A file means the same on every machine.
+    "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252.
+    "spark.sql.caseSensitive": "true",  # Spark would otherwise keep only one of the JSON keys Age and age.
+    "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # The folder shop=007 is not shop 7.
+    "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # Spark's default does not say that a time is in UTC.
+}
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What the user has said about how a file is written. Whatever is None is found from the file."""
+    """Describes how a file is written, as far as the user has said. Whatever is None is found from the file."""
 
     format: str | None = None
     separator: str | None = None
@@ -28,26 +43,16 @@ class Dialect:
     decimal: str | None = None
     dates: str | None = None
     missing: tuple[str, ...] = ()
-    earlier_marks: tuple[str, ...] = ()  # The decimal marks of the file that the model was trained on.
+    training_marks: Sequence[str] = ()  # The decimal marks of the file that the model was trained on.
 
 
-def names(flag: str, help: str) -> Callable[[Command], Command]:
+def column_list(flag: str, help: str) -> Callable[[Command], Command]:
     """Makes an option for a list of columns, which may be repeated or joined by commas."""
     return click.option(flag, multiple=True, metavar="A,B,...", callback=_split, help=help)
 
 
 def _split(_: Any, __: Any, values: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.strip() for value in values for name in value.split(","))
-
-
-def sizes(_: Any, __: Any, value: str | None) -> list[int] | None:
-    return None if value is None else [COUNT(size) for size in value.split(",") if size]
-
-
-def finite(_: Any, __: Any, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter(f"{value} is not a finite number.")
-    return value
 
 
 def _separator(_: Any, __: Any, value: str | None) -> str | None:
@@ -65,36 +70,29 @@ def _encoding(_: Any, __: Any, value: str) -> str:
     return codecs.lookup(value).name
 
 
-def _settings(ctx: click.Context, _: Any, values: tuple[str, ...]) -> None:
+def _settings(_: Any, __: Any, values: tuple[str, ...]) -> dict[str, str]:
     if wrong := [value for value in values if "=" not in value]:
         raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE.")
-    ctx.meta["conf"] = dict(value.split("=", 1) for value in values)
+    return dict(value.split("=", 1) for value in values)
 
 
-def _remember(ctx: click.Context, option: click.Parameter, value: Any) -> None:
-    ctx.meta[str(option.name)] = value
-
-
-_READING: list[Callable[[Any], Any]] = [
-    click.option("--format", type=click.Choice(FORMATS), help="The data's format, if its name does not say."),
+_CONF_HELP = "A Spark setting, such as spark.driver.memory=8g. Repeatable."
+_OPTIONS: list[Callable[[Any], Any]] = [
+    click.option("--format", type=click.Choice(_FORMATS), help="The data's format, if its name does not say."),
     click.option("--sep", "separator", callback=_separator, help="CSV: the separator. [default: , ; | or tab]"),
     click.option("--encoding", default="utf-8", callback=_encoding, show_default=True, help="CSV: the encoding."),
     click.option("--header/--no-header", default=None, help="CSV: whether a row names the columns. [default: found]"),
-    names("--columns", "CSV: names for all the columns."),
+    column_list("--columns", "CSV: names for all the columns."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if the file leaves it in doubt."),
     click.option("--dates", type=click.Choice(["day-first", "month-first"]), help="How to read 01/02/2024."),
     click.option("--na", "missing", multiple=True, help="Text that means no value, as ? and NA do. Repeatable."),
-]
-_CONF_HELP = "A Spark setting, such as spark.driver.memory=8g. Repeatable."
-_for_session = functools.partial(click.option, callback=_remember, expose_value=False)
-_RUNNING = [
-    _for_session("--cores", type=COUNT, help="Cores for local Spark. [default: all]"),
-    _for_session("--conf", multiple=True, metavar="KEY=VALUE", callback=_settings, help=_CONF_HELP),
-    _for_session("--debug", is_flag=True, help="Show traces and Spark's log."),
+    click.option("--cores", type=COUNT, help="Cores for local Spark. [default: all]"),
+    click.option("--conf", multiple=True, metavar="KEY=VALUE", callback=_settings, help=_CONF_HELP),
+    click.option("--debug", is_flag=True, help="Show traces and Spark's log."),
 ]
 
 
-class _Notes(logging.Handler):
+class _EchoHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         click.echo(prefix + record.getMessage(), err=True)
@@ -105,17 +103,48 @@ def reads_data(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
+        click.get_current_context().meta.update({name: options.pop(name) for name in ("cores", "conf", "debug")})
         dialect = Dialect(**{field.name: options.pop(field.name) for field in fields(Dialect) if field.name in options})
-        logger, notes = logging.getLogger("distnn"), _Notes()
+        logger, handler = logging.getLogger("distnn"), _EchoHandler()
         level = logger.level
         logger.setLevel(logging.INFO)
-        logger.addHandler(notes)
+        logger.addHandler(handler)
         try:
             command(dialect=dialect, **options)
         finally:
-            logger.removeHandler(notes)
+            logger.removeHandler(handler)
             logger.setLevel(level)
 
-    for option in reversed(_READING + _RUNNING):
+    for option in reversed(_OPTIONS):
         run = option(run)
     return run
+
+
+def start_spark() -> SparkSession:
+    """Returns a session with the command's settings. Spark stops with the command, unless it was running before."""
+    from pyspark import SparkContext
+
+    from distnn.spark.session import is_submitted, local_session
+
+    ctx = click.get_current_context()
+    conf, running = ctx.meta.get("conf", {}), SparkContext._active_spark_context is not None
+    shared = local_session(ctx.meta.get("cores"), config={} if running else conf)
+    if not running:
+        ctx.call_on_close(shared.stop)
+    if not running and not is_submitted():  # Under spark-submit, the cluster's log level holds.
+        shared.sparkContext.setLogLevel("WARN" if ctx.meta.get("debug") else "OFF")  # Its errors come with traces.
+        for name in "DataFrameQueryContextLogger", "SQLQueryContextLogger":
+            logging.getLogger(name).disabled = not ctx.meta.get("debug")
+    spark = shared.newSession()
+    for key, value in _SQL_SETTINGS.items():
+        spark.conf.set(key, conf.get(key, value))
+    activate = spark._jsparkSession.setActiveSession  # Spark 3 infers a schema with the active session's settings.
+    activate(spark._jsparkSession)
+    ctx.call_on_close(lambda: activate(shared._jsparkSession))
+    return spark
+
+
+def cached(frame: DataFrame) -> DataFrame:
+    """Persists rows that are read more than once, until the command ends."""
+    click.get_current_context().call_on_close(frame.unpersist)
+    return frame.persist()

@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from distnn import storage
-from distnn.cli import names
+from distnn.spark.columns import quoted
 from distnn.spark.shipping import ship_distnn
 
 EXACT = "_distnn_exact"  # Ends the name of a text copy of a column of times, which keeps their nanoseconds.
@@ -41,7 +41,7 @@ def read_parquet(spark: SparkSession, load: Callable[..., DataFrame], files: dic
     folders = pa.table({key: _typed([values[key] for values in files.values()]) for key in new_keys})
     agree = all(field.type == merged.field(field.name).type for part in parts for field in part)
     if agree and len(new_keys) == len(keys) and not _NOT_FOR_SPARK.search(str([*schemas, *codecs])):
-        casts = {key.name: names.quoted(key.name).cast(key.dataType) for key in from_arrow_schema(folders.schema)}
+        casts = {key.name: quoted(key.name).cast(key.dataType) for key in from_arrow_schema(folders.schema)}
         return load(files, mergeSchema=len(parts) > 1).withColumns(casts)
 
     times = {field.name for schema in schemas for field in schema if str(field.type).startswith("timestamp[ns")}

@@ -78,10 +78,10 @@ class Table:
         columns = list(self.columns)
         if by_number and name.isdecimal() and name not in columns and 0 < int(name) <= len(columns):
             return columns[int(name) - 1]
-        advice = "If those are values, pass --no-header." if self.source.format == "csv" else ""
+        hint = "If those are values, pass --no-header." if self.source.format == "csv" else ""
         if not self.has_names:
-            advice = "It seems to have no header: give a column's number, name them with --columns, or pass --header."
-        return names.find(name, columns, self.source.place, advice)
+            hint = "It seems to have no header: give a column's number, name them with --columns, or pass --header."
+        return names.find(name, columns, self.source.place, hint)
 
 
 def find_source(path: str, format: str | None) -> Source:

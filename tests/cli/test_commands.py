@@ -13,8 +13,8 @@ import pytest
 from click.testing import CliRunner
 from sklearn import metrics
 
-from distnn.cli import labels, main
-from distnn.cli.model_folder import Note, load_note
+from distnn.cli import main, train
+from distnn.cli.output import Note, load_note
 from distnn.interop import load_stage
 
 QUICK = "--epochs", 20, "--hidden", 16, "--replicas", 1, "--lr", 0.02
@@ -142,7 +142,7 @@ def test_a_label_that_can_be_read_in_two_ways_is_refused(distnn, labels, message
     ],
 )
 def test_whole_numbers_that_may_be_codes(draw, are_codes):
-    assert labels._may_be_codes(dict(zip(*np.unique(draw(np.random.default_rng(0)), return_counts=True)))) == are_codes
+    assert train._may_be_codes(dict(zip(*np.unique(draw(np.random.default_rng(0)), return_counts=True)))) == are_codes
 
 
 @pytest.mark.slow

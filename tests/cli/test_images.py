@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from distnn import data
-from distnn.cli.images import as_pixels, read_images
+from distnn.cli.images import as_inputs, read_images
 from distnn.cli.read import find_source
 from tests.data.images.files import write_cifar
 
@@ -20,10 +20,12 @@ def test_records_arrive_as_the_loaders_pixels(spark, tmp_path):
     write_cifar(tmp_path)
     _, (images, labels) = data.load_cifar10(tmp_path)
     frame = read_images(spark, find_source(str(tmp_path), None), training=False)
-    rows = as_pixels(frame, (3, 32, 32)).collect()
+    rows = as_inputs(frame, (3, 32, 32)).collect()
     assert [row.label for row in rows] == list(labels)
     np.testing.assert_array_equal([row.features for row in rows], images.reshape(len(images), -1))
-    np.testing.assert_array_equal(data.DecodeImage()([frame.first().features])[0], images[0])
+    file = as_inputs(frame, None).first().features
+    np.testing.assert_array_equal(data.DecodeImage()([file])[0], images[0])
+    np.testing.assert_array_equal(as_inputs(frame, (1, 8, 8)).first().features, data.DecodeImage(8, 1)([file]).ravel())
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from distnn.cli import main
-from distnn.cli.output import write
-from distnn.cli.session import start_spark
+from distnn.cli.options import start_spark
+from distnn.cli.output import write_rows
 
 ROWS = pd.DataFrame(
     {
@@ -62,7 +62,7 @@ def test_only_what_could_run_as_a_formula_gets_an_apostrophe(spark, tmp_path):
     formulas = ["=a", " =1+1", "\t@SUM(1)", "-2+3", "+cmd|' /C calc'!A0", "-A1", "+$B$2", "-a\n&b", "\uff1d1"]
     cells = harmless + formulas
     frame = spark.newSession().createDataFrame([cells])
-    write(frame, cells, "csv", str(tmp_path / "a.csv"), one_file=True)
+    write_rows(frame, cells, "csv", str(tmp_path / "a.csv"), one_file=True)
     written = pd.read_csv(tmp_path / "a.csv", header=None, dtype=str).to_numpy().tolist()
     assert written == [harmless + [f"'{text}" for text in formulas]] * 2
 
@@ -77,5 +77,5 @@ def test_only_what_could_run_as_a_formula_gets_an_apostrophe(spark, tmp_path):
 def test_written_cells_and_names_lose_nothing(spark, tmp_path, format, expected):
     with click.Context(main):
         frame = start_spark().sql("SELECT timestamp_ntz'2024-01-02 03:04:05.123456', ' a', NULL")
-    write(frame, ["at", "Yes", "yes"], format, str(tmp_path / "a"), one_file=True)
+    write_rows(frame, ["at", "Yes", "yes"], format, str(tmp_path / "a"), one_file=True)
     assert Path(tmp_path / "a").read_text() == expected

@@ -16,6 +16,7 @@ from distnn.cli import names
 from distnn.cli.csv.layout import MAX_COLUMNS, Layout, find_layout
 from distnn.cli.csv.rows import MAX_CELL_CHARACTERS, TOTAL, Row, check_rows
 from distnn.cli.options import Dialect
+from distnn.spark.columns import quoted
 
 logger = logging.getLogger("distnn")
 
@@ -53,7 +54,7 @@ def read_csv(
     if skipped := layout.above[: len(layout.above) - layout.has_header] + totals:
         logger.info("Skipping titles and totals: %s.", names.listed([" ".join(row).strip() for row in skipped]))
     keys = [key for key in frame.columns[len(columns) + 1 :] if not names.matches(key, own)]
-    rows = frame.where(~_repeats(columns, [[], *totals])).select(*columns, *map(names.quoted, keys))
+    rows = frame.where(~_repeats(columns, [[], *totals])).select(*columns, *map(quoted, keys))
     return rows.toDF(*own, *keys), layout
 
 

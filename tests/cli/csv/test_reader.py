@@ -6,9 +6,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from distnn.cli.columns import with_types
 from distnn.cli.options import Dialect
 from distnn.cli.read import find_source, read_table
-from distnn.cli.typed import with_types
 
 CLEAN = 'age,city,income\n39,Zürich,low\n50,"Paris, ""Texas""",high\n28,,low\n'
 BODY = CLEAN.partition("\n")[2]

@@ -6,7 +6,7 @@ from datetime import date, datetime, timezone
 import pyarrow as pa
 import pytest
 
-from distnn.cli.kinds import choose_readings
+from distnn.cli.columns import choose_readings
 from distnn.cli.options import Dialect
 from distnn.tabular import text_forms
 
