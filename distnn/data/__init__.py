@@ -1,4 +1,4 @@
-"""Samples, data sets and image transforms."""
+"""Provides samples, data sets and image transforms."""
 
 from distnn.data.batch import MiniBatch, RowError
 from distnn.data.byte_source import ByteDataSource, ByteLabelSource

@@ -1,4 +1,4 @@
-"""The rows of one step, and the transforms that run on them."""
+"""Holds the rows of one step, and runs the transforms on them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from distnn.nn.predicting import Transform, model_input, run_transforms
 
 
 class RowError(ValueError):
-    """What a transform raises for one bad row, so that the error can name the row's file or place in the data."""
+    """A transform raises this for one bad row, so that the error can name the row's file or its place in the data."""
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(row, problem)
@@ -25,7 +25,7 @@ class RowError(ValueError):
 
 @dataclass
 class MiniBatch:
-    """Some rows, stacked along the first axis.
+    """Holds some rows, stacked along the first axis.
 
     A feature is a float32 or int64 array, `SparseRows`, or an object array of `bytes` for a transform to decode.
     `origins` says where each row came from, and is kept only for rows that have something to decode.
@@ -43,7 +43,7 @@ class MiniBatch:
 def apply_transforms(
     batch: MiniBatch, transform: Sequence[Transform], augment: Sequence[Transform], rng: np.random.Generator
 ) -> MiniBatch:
-    """Run `transform`, then `augment`, on the features, and return a batch that a model can take.
+    """Runs `transform`, then `augment`, on the features, and returns a batch that a model can take.
 
     A label that is the encoded feature itself (an autoencoder's) becomes the result of `transform`. An empty batch is
     left alone.

@@ -1,8 +1,7 @@
-"""A row's key: a 128-bit hash of its values, whatever their type and however they were stored.
+"""Stores rows by column in blocks, which are the unit in which rows are moved, sorted and spilled to disk.
 
-Saved runs depend on these bytes: a change to them changes every shard, and so every trained model.
-
-Rows packed by column: the unit in which they are moved, sorted and stored.
+Each row has a key: a 128-bit hash of its values, whatever their type and however they were stored. Keys decide the
+shards, so a change to the hash changes every trained model, and saved runs could not be resumed.
 """
 
 from __future__ import annotations
@@ -25,6 +24,7 @@ from distnn.data.values import (
     Values,
     concatenate,
     flat,
+    lost_in_float32,
     offsets_of,
     scale_bytes,
     size_in_bytes,
@@ -34,10 +34,14 @@ from distnn.data.values import (
 )
 from distnn.kernels.sparse import SparseRows
 
+_NARROW = 16  # A column of up to this many values goes into the key as it is. A wider one is hashed first.
+_CHUNK_BYTES = 2**20
+_SPARSE_SEED, _INTEGER_SEED = 1, 2  # These keep the hashes of dense, sparse and int64 rows apart.
+
 
 @dataclass(eq=False)
 class Block:
-    """Some rows. A `Summary` says what the columns mean."""
+    """Holds the columns and the keys of some rows. A `Summary` says what the columns mean."""
 
     columns: tuple[Values, ...]
     keys: np.ndarray
@@ -56,15 +60,16 @@ class Block:
         return Block(tuple(values[start:stop] for values in self.columns), self.keys[start:stop])
 
     def bounded(self, max_bytes: int) -> Iterator[Block]:
-        """Views of the rows, each of about `max_bytes` at most."""
+        """Cuts the rows into views of about `max_bytes` at most."""
         step = self.rows_in(max_bytes)
         return (self.cut(start, start + step) for start in range(0, len(self), step))
 
     def rows_in(self, size_bytes: int) -> int:
+        """Returns how many average rows fit in `size_bytes`, and at least one."""
         return max(1, size_bytes * len(self) // max(1, self.nbytes))
 
     def split(self, groups: np.ndarray) -> Iterator[tuple[int, Block]]:
-        """Each group that has rows, with those rows. `groups` holds a small number for each row."""
+        """Yields each group that has rows, with those rows. `groups` holds a small number for each row."""
         order = np.argsort(groups, kind="stable")
         counts = np.bincount(groups)
         offsets = offsets_of(counts)
@@ -80,7 +85,7 @@ def join(blocks: Sequence[Block]) -> Block:
 
 
 def coalesce(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
-    """The same rows, in blocks of at least `min_bytes` but for the last."""
+    """Joins blocks until each but the last has at least `min_bytes`."""
     held: list[Block] = []
     held_bytes = 0
     for block in blocks:
@@ -94,13 +99,13 @@ def coalesce(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
 
 
 class BlockFile:
-    """Blocks set aside in a nameless file, which vanishes with its process."""
+    """Keeps blocks in a temporary file without a name, which vanishes with its process."""
 
     def __init__(self, folder: str | None = None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def write(self, block: Block) -> int:
-        """Returns the offset to read it back from."""
+        """Appends the block, and returns the offset to read it back from."""
         offset = self._file.seek(0, os.SEEK_END)
         pickle.dump(block, self._file, protocol=5)
         return offset
@@ -113,13 +118,8 @@ class BlockFile:
         self._file.close()
 
 
-_NARROW = 16  # A column of up to this many values is spelled out in the row's bytes; a wider one is hashed first.
-_CHUNK_BYTES = 2**20
-_SPARSE_SEED, _INTEGER_SEED = 1, 2  # Keep the three spellings of a row apart.
-
-
 def row_keys(columns: Sequence[Stored]) -> np.ndarray:
-    """The keys, as uint64 of shape (rows, 2), high half first."""
+    """Returns the rows' keys as uint64 of shape (rows, 2), with the high half first."""
     rows = columns[0][1].shape[0]
     step = max(1, _CHUNK_BYTES * rows // (16 * rows + sum(size_in_bytes(values) for _, values in columns)))
     chunks = [
@@ -130,7 +130,7 @@ def row_keys(columns: Sequence[Stored]) -> np.ndarray:
 
 
 def key_sum(keys: np.ndarray) -> int:
-    """The keys' exact sum, which stands for the rows in any order."""
+    """Returns the exact sum of the keys, which is a checksum of the rows in any order."""
     upper, lower = (keys >> np.uint64(32)).sum(axis=0).tolist(), (keys & np.uint64(2**32 - 1)).sum(axis=0).tolist()
     return (upper[0] << 96) + (lower[0] << 64) + (upper[1] << 32) + lower[1]
 
@@ -140,12 +140,12 @@ def rank_order(keys: np.ndarray) -> np.ndarray:
 
 
 def key_range(keys: np.ndarray, ranges: int) -> np.ndarray:
-    """Which of some equal, consecutive ranges each key lies in."""
+    """Cuts the space of keys into `ranges` equal parts, and returns the part that each key lies in."""
     return (((keys[:, 0] >> np.uint64(32)) * np.uint64(ranges)) >> np.uint64(32)).astype(np.int64)
 
 
 def _canonical_bytes(column: Column, values: Values) -> np.ndarray:
-    """A fixed number of bytes for each row."""
+    """Returns a fixed number of bytes for each row, which are equal for equal values."""
     if isinstance(values, SparseRows):
         return _wide_digests(values, np.diff(values.offsets))
     if column.kind == "encoded" or column.is_ragged:
@@ -153,23 +153,16 @@ def _canonical_bytes(column: Column, values: Values) -> np.ndarray:
     matrix = flat(scale_bytes(values) if column.kind == "pixels" else values)
     floats = matrix.astype("<f4", copy=False)
     if column.size <= _NARROW:
-        return np.hstack([floats.view(np.uint8), _lost_in_float32(matrix, floats).view(np.uint8)])
+        return np.hstack([floats.view(np.uint8), lost_in_float32(matrix, floats).view(np.uint8)])
     digests = _digests(floats) if column.size < WIDE else _wide_digests(floats, np.count_nonzero(floats, axis=1))
     if column.kind == "integer":
-        inexact = _lost_in_float32(matrix, floats).any(axis=1)
+        inexact = lost_in_float32(matrix, floats).any(axis=1)
         digests[inexact] = _digests(matrix[inexact].astype("<i8"), _INTEGER_SEED)
     return digests
 
 
-def _lost_in_float32(matrix: np.ndarray, floats: np.ndarray) -> np.ndarray:
-    """Zero for the integers that equal a float32, so that 1 and 1.0 are one value while large ids stay apart."""
-    if matrix.dtype.kind == "f":
-        return np.zeros(matrix.shape, "<i8")
-    return (matrix - np.minimum(floats, np.float32(2**62)).astype(np.int64)).astype("<i8", copy=False)
-
-
 def _wide_digests(values: Values, nonzeros: np.ndarray) -> np.ndarray:
-    """A mostly zero row is spelled as (index, value) pairs, and any other in full."""
+    """Hashes a mostly zero row as (index, value) pairs, and any other row in full."""
     width = values.shape[1]
     mostly_zero = nonzeros * SPARSITY <= width
     if not mostly_zero.any():

@@ -1,6 +1,7 @@
-"""cct-nn's sources: endless, unshuffled streams of batches from files of byte records, as leaves of a computation.
+"""Reads files of fixed-size byte records.
 
-Files of fixed-size byte records, read by range.
+`ByteDataSource` and `ByteLabelSource` come from cct-nn. Each is an input field of a computation, and steps through its
+file in batches, endlessly and without shuffling. A fit takes a pair of them, and reads their files by range.
 """
 
 import importlib.resources
@@ -19,23 +20,27 @@ from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField
 from distnn.data.values import scale_bytes
 
+RESOURCE_PATH = "src/main/resources/"
+
+logger = logging.getLogger("distnn")
+
 
 @dataclass(frozen=True)
 class RecordFile:
-    """Where some records are. It holds no open file, so it travels to executors, which each read their own range."""
+    """Describes a file of records. It keeps no file open, so it can be sent to executors, which read their ranges."""
 
     location: str
     shape: tuple[int, ...]
     count: int
     header_len: int = 0
     packaged: bool = False
-    num_classes: int | None = None  # For labels: every byte must be below it.
+    num_classes: int | None = None  # If the records are labels, every byte must be below this.
 
     def __len__(self) -> int:
         return self.count
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """The records from `start` up to `stop`, as uint8 `(stop - start, *shape)`."""
+        """Reads the records from `start` up to `stop`, as uint8 `(stop - start, *shape)`."""
         if not 0 <= start <= stop <= self.count:
             raise ValueError(f"'{self.location}' has {self.count} records, so it has none from {start} to {stop}.")
         size = math.prod(self.shape)
@@ -53,7 +58,7 @@ class RecordFile:
         return records
 
 
-def find_records(
+def _find_records(
     path: storage.Location,
     prefix: str,
     shape: tuple[int, ...],
@@ -61,7 +66,7 @@ def find_records(
     header_len: int,
     num_classes: int | None = None,
 ) -> RecordFile:
-    """The records at `path`, else at `prefix + path`, else in the resource `package/name`, which needs `count`."""
+    """Looks for records at `path`, at `prefix + path`, and last in the resource `package/name`, which needs `count`."""
     name = storage.without_credentials(path)
     places = [name] if storage.is_uri(name) else [name, storage.without_credentials(prefix + name)]
     location = next((storage.absolute(place) for place in places if storage.is_file(place)), None)
@@ -110,13 +115,8 @@ def _open(location: str, packaged: bool) -> Any:
     return _resource(location).open("rb") if packaged else storage.open_file(location)
 
 
-RESOURCE_PATH = "src/main/resources/"
-
-logger = logging.getLogger("distnn")
-
-
 class _ByteSource(DifferentiableField):
-    """The schedule that data and labels share. A subclass turns a batch of records into its value."""
+    """Steps through the batches of a file. A subclass turns a batch of records into the field's value."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class _ByteSource(DifferentiableField):
         if offset >= stride:
             raise ValueError(f"offset={offset} must be below stride={stride}: worker i of n takes offset=i, stride=n.")
 
-        self.records: RecordFile = find_records(
+        self.records: RecordFile = _find_records(
             path, resource_path, record_shape, self.field_count, self.header_len, num_classes
         )
         self._cycle_batches, unused = divmod(len(self.records), self._batch_size * self.stride)
@@ -201,7 +201,7 @@ class _ByteSource(DifferentiableField):
 
 
 class ByteDataSource(_ByteSource):
-    """Batches of `batch_size` consecutive records. `forward` is float32 `(B, *field_shape, vector_len)`, byte / 255.
+    """Gives batches of consecutive records. `forward` is float32 `(B, *field_shape, vector_len)`, each byte / 255.
 
     After `header_len` bytes, the file holds records of `prod(field_shape) * vector_len` bytes, vector index fastest.
     It is looked for at `path`, then at `resource_path + path`, then as the packaged resource `package/name`, which

@@ -1,6 +1,8 @@
-"""Columns of sequences. A fit pads each batch to its longest row; a prediction runs each row at its own length.
+"""Checks a column's values, stores them in one canonical form, and describes them.
 
-Checking one column's values, storing them in their one canonical form, and describing them.
+A ragged column holds sequences of any length. Each of its rows is stored as `bytes`, so that it is moved and hashed as
+an encoded image is: the letter "f" and float32 values if those are exact, and otherwise "i" and int64 values. Equal
+rows thus have equal bytes. A fit pads each batch to its longest row.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import numpy as np
 from distnn.data.values import (
     WIDE,
     Values,
+    lost_in_float32,
     offsets_of,
     row_of_each,
     scale_bytes,
@@ -40,12 +43,12 @@ _ROW_TYPES: dict[int, np.dtype] = {ord("f"): np.dtype("<f4"), ord("i"): np.dtype
 
 
 class DataError(ValueError):
-    """A fault in the user's rows, which no retry can mend."""
+    """The user's rows are bad, so no retry can help."""
 
 
 @contextmanager
 def plain_errors(name: str = "training") -> Iterator[None]:
-    """Users see a fault in their rows as a ValueError, with no trace of the reader's insides."""
+    """Raises a `DataError` again as a ValueError that names the data set, without the reader's traceback."""
     try:
         yield
     except DataError as error:
@@ -55,14 +58,14 @@ def plain_errors(name: str = "training") -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """What is known of a column over some rows. Nothing in it depends on their order or on how they were stored."""
+    """Describes a column over some rows. Nothing in it depends on their order or on how they were stored."""
 
     name: str
     kind: Kind
     shape: tuple[int, ...]
-    load: int = 0  # The non-zeros of a wide float column, or the bytes of an encoded or ragged one.
-    # For labels and weights: the two least and two greatest distinct values, and the least that is not whole.
-    # Two at each end, as the outermost may be a loss's ignore_index.
+    stored_size: int = 0  # Counts a wide float column's non-zeros, or an encoded or ragged column's bytes.
+    # For labels and weights: the two least and the two greatest distinct values, and the least that is not whole.
+    # Each end has two, because the outermost may be a loss's ignore_index.
     extremes: np.ndarray = field(default_factory=lambda: np.empty(0))
     shortest: int | None = None  # Set for a ragged column, whose `shape` is that of its longest row.
 
@@ -79,16 +82,16 @@ class Column:
         return math.prod(self.shape)
 
     def is_sparse(self, rows: int) -> bool:
-        """Whether a model gets this feature as `SparseRows`."""
+        """Says whether a model gets this feature as `SparseRows`."""
         is_flat = len(self.shape) == 1 and not self.is_ragged
-        return self.kind == "float" and is_flat and suits_sparse(self.size, self.load, rows)
+        return self.kind == "float" and is_flat and suits_sparse(self.size, self.stored_size, rows)
 
     def row_bytes(self, rows: int) -> int:
-        """The nominal size of a row, the same for equal values of any type."""
+        """Returns the nominal size of a row, which is the same for equal values of any type."""
         if self.kind == "encoded" or self.is_ragged:
-            return self.load // rows
-        if self.kind == "float" and suits_sparse(self.size, self.load, rows):
-            return 8 * self.load // rows
+            return self.stored_size // rows
+        if self.kind == "float" and suits_sparse(self.size, self.stored_size, rows):
+            return 8 * self.stored_size // rows
         return 4 * self.size
 
     def merge(self, other: Column) -> Column:
@@ -100,14 +103,15 @@ class Column:
         if least.shape[self.is_ragged :] != most.shape[self.is_ragged :]:
             raise mixed_shapes(self.name, self.shape, other.shape)
         kind = most.kind if most.kind == least.kind else "float"
-        extremes = extremes_of(np.concatenate([self.extremes, other.extremes]))
+        extremes = _extremes_of(np.concatenate([self.extremes, other.extremes]))
         shortest = None if self.shortest is None else min(self.shortest, other.shortest or 0)
-        return Column(self.name, kind, most.shape, self.load + other.load, extremes, shortest)
+        return Column(self.name, kind, most.shape, self.stored_size + other.stored_size, extremes, shortest)
 
     def for_batch(self, values: Values, sparse: bool, padding: int = 0) -> Values:
-        """Stored values in the form that a batch holds."""
+        """Converts stored values to the form that a batch holds."""
+        dtype = np.float32 if self.kind == "float" else np.int64
         if self.is_ragged:
-            return padded(np.asarray(values), self.shape[1:], np.float32 if self.kind == "float" else np.int64, padding)
+            return _padded(np.asarray(values), self.shape[1:], dtype, padding)
         if sparse:
             return to_sparse(values)
         array = to_dense(values, self.shape)
@@ -115,7 +119,7 @@ class Column:
             return array
         if self.kind == "pixels":
             return scale_bytes(array)
-        return array.astype(np.float32 if self.kind == "float" else np.int64, copy=False)
+        return array.astype(dtype, copy=False)
 
 
 Stored = tuple[Column, Values]
@@ -127,7 +131,7 @@ def mixed_shapes(name: str, *shapes: Sequence[int]) -> DataError:
 
 
 def store(name: str, values: Values, shape: Sequence[int] | None = None) -> Stored:
-    """Check the values, and put them in canonical form, without a copy if they are in it already.
+    """Checks the values and puts them in canonical form, without a copy if they are in it already.
 
     Floats and booleans become float32. Integers keep their type. `shape` is the shape to give each row.
     """
@@ -137,14 +141,14 @@ def store(name: str, values: Values, shape: Sequence[int] | None = None) -> Stor
     width, rows = math.prod(shape), values.shape[0]
     if isinstance(values, SparseRows):
         values = _canonical_sparse(name, values)
-        load = len(values.values)
+        stored_size = len(values.values)
     else:
-        values = canonical_numbers(name, values).reshape(rows, *shape)
-        load = int(np.count_nonzero(values)) if width >= WIDE else 0
+        values = _canonical_numbers(name, values).reshape(rows, *shape)
+        stored_size = int(np.count_nonzero(values)) if width >= WIDE else 0
         if values.dtype != np.float32:
-            return Column(name, "integer", shape, load), values
-    column = Column(name, "float", shape, load if width >= WIDE else 0)
-    return column, to_sparse(values) if suits_sparse(width, load, rows) else to_dense(values, shape)
+            return Column(name, "integer", shape, stored_size), values
+    column = Column(name, "float", shape, stored_size if width >= WIDE else 0)
+    return column, to_sparse(values) if suits_sparse(width, stored_size, rows) else to_dense(values, shape)
 
 
 def row_shape(name: str, found: Sequence[int], wanted: Sequence[int] | None) -> tuple[int, ...]:
@@ -166,19 +170,72 @@ def with_extremes(stored: Stored) -> Stored:
     if column.kind == "encoded" or column.is_ragged:
         return stored
     if isinstance(values, SparseRows):
-        return replace(column, extremes=extremes_of(np.append(values.values, 0))), values
-    extremes = extremes_of(values)
+        return replace(column, extremes=_extremes_of(np.append(values.values, 0))), values
+    extremes = _extremes_of(values)
     if column.kind == "pixels":
         extremes = scale_bytes(extremes.astype(np.uint8)).astype(np.float64)
     return replace(column, extremes=extremes), values
 
 
-def extremes_of(values: np.ndarray) -> np.ndarray:
+def varies(shape: Any) -> bool:
+    """Says whether an `input_shape`, of one feature or of several, allows rows of any length."""
+    return isinstance(shape, list | tuple) and any(
+        varies(each) or (isinstance(each, int | np.integer) and each == ANY_LENGTH) for each in shape
+    )
+
+
+def store_steps(name: str, steps: np.ndarray, lengths: np.ndarray, shape: Sequence[int] | None) -> Stored:
+    """Stores a ragged column from its rows' `steps`, end to end. A feature has a `shape`, and its rows may be flat."""
+    found = steps.shape[1:] if len(steps) else ()
+    step_shape, sizes = found if shape is None else tuple(shape[1:]), lengths * math.prod(found)
+    step = math.prod(step_shape)
+    if not math.prod(found) or (found and math.prod(found) != step):
+        wanted = "at least one value" if shape is None else f"{step}, as input_shape={tuple(shape)} says"
+        raise DataError(f"{name} holds sequences whose steps have shape {found}, but each needs {wanted}.")
+    if (uneven := sizes[sizes % step != 0]).size:
+        raise DataError(f"{name} holds a row of {uneven[0]} values, which is not whole steps of shape {step_shape}.")
+    values = _canonical_numbers(name, steps).ravel()
+    rows = _to_byte_rows(values, offsets_of(sizes))
+    kind: Kind = "float" if values.dtype.kind == "f" else "integer"
+    shortest, longest = (int(size) // step for size in (sizes.min(), sizes.max()))
+    return Column(name, kind, (longest, *step_shape), sum(map(len, rows)), _extremes_of(values), shortest), rows
+
+
+def store_sequences(name: str, rows: Iterable[Any], shape: Sequence[int] | None) -> Stored:
+    """Stores a ragged column from an array or a list for each row."""
+    try:
+        arrays = [np.asanyarray(row) for row in rows]
+    except ValueError:
+        raise DataError(f"{name} holds a row whose steps differ in shape. Only the first axis may vary.") from None
+    if any(not array.ndim or np.ma.is_masked(array) for array in arrays):
+        raise DataError(f"{name} holds a row that is not a sequence of numbers. Give each row as an array or a list.")
+    filled = [array for array in arrays if len(array)] or [np.empty(0)]
+    if other := next((array for array in filled if array.shape[1:] != filled[0].shape[1:]), np.empty(())).shape:
+        raise mixed_shapes(name, filled[0].shape, other)
+    return store_steps(name, np.concatenate(filled), np.array(list(map(len, arrays))), shape)
+
+
+def as_sequences(label: Stored) -> Stored:
+    """Stores a label as ragged. Beside a ragged feature all labels are, as a few rows cannot show if lengths vary."""
+    column, values = label
+    if column.is_ragged or column.kind == "encoded":
+        return label
+    length, *step_shape = column.shape or (1,)
+    steps = to_dense(values, column.shape).reshape(-1, *step_shape)
+    return store_steps(column.name, steps, np.full(len(values), length), None)
+
+
+def sizes_of(rows: np.ndarray) -> np.ndarray:
+    """Returns the number of values in each row of a ragged column."""
+    return np.array([(len(row) - 1) // _ROW_TYPES[row[0]].itemsize for row in rows], np.int64)
+
+
+def _extremes_of(values: np.ndarray) -> np.ndarray:
     if not values.size:
         return np.empty(0)
     if values.size > _CHUNK_VALUES:
         chunks = np.array_split(values.ravel(), 1 + values.size // _CHUNK_VALUES)
-        return extremes_of(np.concatenate(list(map(extremes_of, chunks))))
+        return _extremes_of(np.concatenate(list(map(_extremes_of, chunks))))
     least, greatest = values.min(), values.max()
     found = [least, np.where(values > least, values, greatest).min()]
     found += [greatest, np.where(values < greatest, values, least).max()]
@@ -196,7 +253,7 @@ def _store_encoded(name: str, values: np.ndarray, shape: Sequence[int] | None) -
     return Column(name, "encoded", (), sum(map(len, values))), values
 
 
-def canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
+def _canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
     if array.dtype.kind in "iu":
         if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
             raise DataError(f"{name} holds {array.max()}, which does not fit in int64. Renumber the ids.")
@@ -214,88 +271,36 @@ def canonical_numbers(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def _canonical_sparse(name: str, sparse: SparseRows) -> SparseRows:
-    """Sorted indices, no repeats and no stored zeros, so that equal rows have equal bytes."""
+    """Sorts the indices, adds up repeated ones and drops stored zeros, so that equal rows have equal bytes."""
     count, width = sparse.shape
-    rows, indices, values = row_of_each(sparse.offsets), sparse.indices, canonical_numbers(name, sparse.values)
+    rows, indices, values = row_of_each(sparse.offsets), sparse.indices, _canonical_numbers(name, sparse.values)
     outside = indices[(indices < 0) | (indices >= width)]
     if outside.size:
         raise DataError(f"{name} holds a sparse row of size {width} with the index {outside[0]}. Correct its size.")
     places = rows * width + indices
     if (np.diff(places) <= 0).any():
         places, repeats = np.unique(places, return_inverse=True)
-        values = canonical_numbers(name, np.bincount(repeats, values))
+        values = _canonical_numbers(name, np.bincount(repeats, values))
         rows, indices = np.divmod(places, width)
     kept = values != 0
     offsets = offsets_of(np.bincount(rows[kept], minlength=count))
     return SparseRows(offsets, indices[kept].astype(np.int32), values[kept].astype(np.float32, copy=False), width)
 
 
-def varies(shape: Any) -> bool:
-    """Whether an `input_shape`, of one feature or of several, has rows of any length."""
-    return isinstance(shape, list | tuple) and any(
-        varies(each) or (isinstance(each, int | np.integer) and each == ANY_LENGTH) for each in shape
-    )
-
-
-def store_steps(name: str, steps: np.ndarray, lengths: np.ndarray, shape: Sequence[int] | None) -> Stored:
-    """`steps` has all the rows end to end. A feature has a `shape`, and its rows may come flat."""
-    found = steps.shape[1:] if len(steps) else ()
-    step_shape, sizes = found if shape is None else tuple(shape[1:]), lengths * math.prod(found)
-    step = math.prod(step_shape)
-    if not math.prod(found) or (found and math.prod(found) != step):
-        wanted = "at least one value" if shape is None else f"{step}, as input_shape={tuple(shape)} says"
-        raise DataError(f"{name} holds sequences whose steps have shape {found}, but each needs {wanted}.")
-    if (uneven := sizes[sizes % step != 0]).size:
-        raise DataError(f"{name} holds a row of {uneven[0]} values, which is not whole steps of shape {step_shape}.")
-    values = canonical_numbers(name, steps).ravel()
-    rows, kind = to_rows(values, offsets_of(sizes)), "float" if values.dtype.kind == "f" else "integer"
-    shortest, longest = (int(size) // step for size in (sizes.min(), sizes.max()))
-    return Column(name, kind, (longest, *step_shape), sum(map(len, rows)), extremes_of(values), shortest), rows  # type: ignore[arg-type]
-
-
-def store_sequences(name: str, rows: Iterable[Any], shape: Sequence[int] | None) -> Stored:
-    """From an array or a list for each row."""
-    try:
-        arrays = [np.asanyarray(row) for row in rows]
-    except ValueError:
-        raise DataError(f"{name} holds a row whose steps differ in shape. Only the first axis may vary.") from None
-    if any(not array.ndim or np.ma.is_masked(array) for array in arrays):
-        raise DataError(f"{name} holds a row that is not a sequence of numbers. Give each row as an array or a list.")
-    filled = [array for array in arrays if len(array)] or [np.empty(0)]
-    if other := next((array for array in filled if array.shape[1:] != filled[0].shape[1:]), np.empty(())).shape:
-        raise mixed_shapes(name, filled[0].shape, other)
-    return store_steps(name, np.concatenate(filled), np.array(list(map(len, arrays))), shape)
-
-
-def as_sequences(label: Stored) -> Stored:
-    """Beside a ragged feature every label is stored so, since a few rows cannot tell whether its length varies."""
-    column, values = label
-    if column.is_ragged or column.kind == "encoded":
-        return label
-    length, *step_shape = column.shape or (1,)
-    steps = to_dense(values, column.shape).reshape(-1, *step_shape)
-    return store_steps(column.name, steps, np.full(len(values), length), None)
-
-
-def to_rows(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Cut flat integers or float32 at `offsets`."""
+def _to_byte_rows(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Cuts flat integers or float32 at `offsets` into the rows of a ragged column."""
     floats = values.astype("<f4", copy=False)
     content = floats.tobytes()
     rows = np.array([b"f" + content[start:stop] for start, stop in itertools.pairwise((4 * offsets).tolist())], object)
     if values.dtype.kind != "f":
-        inexact = np.flatnonzero(values != np.minimum(floats, np.float32(2**62)).astype(np.int64))
+        inexact = np.flatnonzero(lost_in_float32(values, floats))
         for row in np.unique(np.searchsorted(offsets, inexact, "right") - 1):
             rows[row] = b"i" + values[offsets[row] : offsets[row + 1]].astype("<i8").tobytes()
     return rows
 
 
-def sizes_of(rows: np.ndarray) -> np.ndarray:
-    """How many values each row has."""
-    return np.array([(len(row) - 1) // _ROW_TYPES[row[0]].itemsize for row in rows], np.int64)
-
-
-def padded(rows: np.ndarray, step_shape: tuple[int, ...], dtype: type, padding: int) -> np.ndarray:
-    """The rows as (N, steps, *step_shape), with the steps of the longest, and at least one."""
+def _padded(rows: np.ndarray, step_shape: tuple[int, ...], dtype: type, padding: int) -> np.ndarray:
+    """Returns ragged rows as (N, steps, *step_shape), with as many steps as the longest has, and at least one."""
     step = math.prod(step_shape)
     matrix: np.ndarray = np.full((len(rows), sizes_of(rows).max(initial=step)), padding, dtype)
     for target, row in zip(matrix, rows):

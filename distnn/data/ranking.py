@@ -1,7 +1,7 @@
-"""Ranking rows that no one process can hold: a sort by key ranges, in bounded memory.
+"""Ranks rows that no one process can hold, by an external sort on their keys in bounded memory.
 
-First each part of the data is surveyed and its rows are sent to their key ranges. The surveys add up to the number
-of rows before each range. Then each range is sorted alone, and its rows are dealt to the replicas by rank.
+First each partition counts its rows by key range, and sends them to their ranges. The counts add up to the number of
+rows before each range. Then each range is sorted alone, and its rows go to the replicas in turn.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from distnn.data.blocks import Block, BlockFile, coalesce, join, key_range, key_
 from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary
 
-SORT_BYTES = 2**24  # Sorted at a time.
-PIECE_BYTES = 2**21  # The most that moves as one piece, unless a row is larger.
-_USEFUL_BYTES = 2**17  # Blocks are joined until their parts are about this large.
+SORT_BYTES = 2**24  # This much is sorted at a time.
+PIECE_BYTES = 2**21  # A piece holds at most this much, unless one row is larger.
+_MIN_PART_BYTES = 2**17  # Before a split, blocks are joined until each part would be about this large.
 
 
 @dataclass
 class KeyCounts:
-    """What has been seen of a data set: its summary, and each key range's row count and key sum."""
+    """Holds the summary of the rows seen so far, and each key range's row count and key sum."""
 
     summary: Summary | None = None
     rows: Counter[int] = field(default_factory=Counter)
@@ -37,8 +37,8 @@ class KeyCounts:
         self.key_sums.update(other.key_sums)
 
     def scatter(self, packed: Iterable[Packed], ranges: int) -> Iterator[tuple[int, Block]]:
-        """Survey the rows while splitting them by key range."""
-        for block in _worth_splitting(self._blocks(packed), ranges):
+        """Splits the rows by key range, and counts them on the way."""
+        for block in _coalesce_for_split(self._blocks(packed), ranges):
             for index, part in block.split(key_range(block.keys, ranges)):
                 self.rows[index] += len(part)
                 self.key_sums[index] += key_sum(part.keys)
@@ -53,35 +53,35 @@ class KeyCounts:
         self.summary = summary if self.summary is None else self.summary.merge(summary)
 
 
-def deal_range(
-    blocks: Iterable[Block], index: int, ranges: int, survey: KeyCounts, replicas: int, folder: str | None = None
+def sort_range(
+    blocks: Iterable[Block], index: int, ranges: int, counts: KeyCounts, replicas: int, folder: str | None = None
 ) -> Iterator[Piece]:
-    """Sort the rows of one key range, and deal them out.
+    """Sorts the rows of one key range, and yields them as pieces for the replicas.
 
-    If they are not the rows that were surveyed, none is dealt, and the shards' loaders find them missing.
+    If they are not the rows that were counted, it yields none of them, and `ShardLoader` finds them missing.
     """
-    summary = survey.summary
+    summary = counts.summary
     assert summary is not None
     if index == 0:
         yield from (Piece(summary.name, replica) for replica in range(replicas))
-    buckets = 1 + survey.rows[index] * (summary.row_bytes + 32) // SORT_BYTES  # A sort needs 32 bytes a row itself.
+    buckets = 1 + counts.rows[index] * (summary.row_bytes + 32) // SORT_BYTES  # Sorting takes 32 more bytes a row.
     with closing(BlockFile(folder)) as file:
         offsets, rows, keys = defaultdict(list), 0, 0
-        for block in _worth_splitting(blocks, buckets):
+        for block in _coalesce_for_split(blocks, buckets):
             rows, keys = rows + len(block), keys + key_sum(block.keys)
             for bucket, part in block.split(key_range(block.keys, ranges * buckets) % buckets):
                 offsets[bucket].append(file.write(part))
-        if (rows, keys) != (survey.rows[index], survey.key_sums[index]):
+        if (rows, keys) != (counts.rows[index], counts.key_sums[index]):
             return
-        rank = sum(count for other, count in survey.rows.items() if other < index)
+        rank = sum(count for other, count in counts.rows.items() if other < index)
         for bucket in sorted(offsets):
             for block, order in _sorted(map(file.read, offsets.pop(bucket))):
-                yield from deal(summary.name, block, order, rank, replicas)
+                yield from round_robin(summary.name, block, order, rank, replicas)
                 rank += len(order)
 
 
-def deal(name: str, block: Block, order: np.ndarray, first_rank: int, replicas: int) -> Iterator[Piece]:
-    """Give each replica its share of the block's rows `order`, whose ranks run on from `first_rank`."""
+def round_robin(name: str, block: Block, order: np.ndarray, first_rank: int, replicas: int) -> Iterator[Piece]:
+    """Gives the block's rows `order` to the replicas in turn. The first of them has the rank `first_rank`."""
     step = block.rows_in(PIECE_BYTES)
     for skip in range(min(replicas, len(order))):
         position, replica = divmod(first_rank + skip, replicas)
@@ -90,14 +90,14 @@ def deal(name: str, block: Block, order: np.ndarray, first_rank: int, replicas: 
             yield Piece(name, replica, position + start, block.take(rows[start : start + step]))
 
 
-def _worth_splitting(blocks: Iterable[Block], parts: int) -> Iterator[Block]:
-    return coalesce(blocks, min(SORT_BYTES, parts * _USEFUL_BYTES))
+def _coalesce_for_split(blocks: Iterable[Block], parts: int) -> Iterator[Block]:
+    return coalesce(blocks, min(SORT_BYTES, parts * _MIN_PART_BYTES))
 
 
 def _sorted(blocks: Iterable[Block]) -> Iterator[tuple[Block, np.ndarray]]:
-    """A block, with its rows in rank order a stretch at a time.
+    """Yields a block with the indices of its rows in rank order, a bounded number at a time.
 
-    Copies of a row share a key, so no split can part them. They are held once, with a count, however many they are.
+    Copies of a row share a key, so no split by key can separate them. They are held once, with a count.
     """
     held: Block | None = None
     distinct = counts = np.arange(0)

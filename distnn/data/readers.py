@@ -1,7 +1,4 @@
-"""Data that one process holds, sharded by the same rule as on Spark.
-
-Packing arrays, samples and byte records into blocks.
-"""
+"""Reads arrays, samples and byte records into blocks, and shards them in one process by the same rule as on Spark."""
 
 from __future__ import annotations
 
@@ -38,11 +35,42 @@ from distnn.nn.predicting import as_rows
 Shape = Sequence[int]
 InputShape = Shape | Sequence[Shape | None] | None
 
-READ_BYTES = 2**22  # Packed at a time.
+READ_BYTES = 2**22  # This much is packed at a time.
+
+
+@dataclass(frozen=True)
+class LocalRows:
+    """Holds a whole data set in one process."""
+
+    summary: Summary
+    block: Block
+    order: np.ndarray  # The indices of the block's rows, in rank order.
+
+    def shards(self, replicas: int) -> list[Shard]:
+        """Returns a shard for each replica. The shards share the rows, and copy none."""
+        return [
+            Shard(self.summary, replica, replicas, RowsInMemory(self.block, self.order[replica::replicas]))
+            for replica in range(replicas)
+        ]
+
+
+def read_rows(data: Any, name: str = "training", input_shape: InputShape = None) -> LocalRows:
+    """Checks and ranks `(x, y)`, `(x, y, weights)`, `TensorSample`s or a pair of byte sources.
+
+    `x` and `y` are each an array (NumPy's, or SciPy's sparse), or a tuple of them. `name` is for error messages.
+    """
+    with plain_errors(name):
+        packed = list(_pack_any(data, name, input_shape))
+        if not packed:
+            raise no_rows(name)
+        summaries, blocks = zip(*packed)
+        summary = finish(functools.reduce(Summary.merge, summaries), name)
+    block = join(blocks)
+    return LocalRows(summary, block, rank_order(block.keys))
 
 
 def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...] | None]:
-    """One shape, or None, for each feature."""
+    """Checks a user's `input_shape`, and returns one shape, or None, for each feature."""
     if input_shape is None:
         return [None] * features
     given: Any = [input_shape] if not isinstance(input_shape, Sequence) or _is_shape(input_shape) else input_shape
@@ -57,7 +85,7 @@ def input_shapes(input_shape: InputShape, features: int) -> list[tuple[int, ...]
 
 
 def pack_arrays(data: Sequence[Any], name: str, input_shape: InputShape) -> Packed:
-    """Pack `(x, y)` or `(x, y, weights)`, where `x` and `y` may each be a tuple of arrays, with no needless copy."""
+    """Packs `(x, y)` or `(x, y, weights)` with no needless copy. `x` and `y` may each be a tuple of arrays."""
     x, y = (_numbered(role, given, varies(input_shape)) for role, given in zip("xy", data))
     weights = {"The array of weights": data[2]} if len(data) == 3 and data[2] is not None else {}
     arrays = {title: as_values(title, given, varies(input_shape)) for title, given in {**x, **y, **weights}.items()}
@@ -85,16 +113,16 @@ def store_array(title: str, values: Values, shape: Shape | None) -> Stored:
 
 
 def pack_samples(samples: Iterable[Any], source: str, input_shape: InputShape) -> Iterator[Packed]:
-    """Pack `TensorSample`s, a bounded number at a time. `source` completes "Sample 3 of ..."."""
+    """Packs `TensorSample`s, a bounded number at a time. Errors name one as "Sample 3 of <source>"."""
     samples, start, count = iter(samples), 0, 16
     while chunk := list(itertools.islice(samples, count)):
-        summary, block = _pack_chunk(chunk, range(start, start + len(chunk)), source, input_shape)
+        summary, block = _pack_sample_list(chunk, range(start, start + len(chunk)), source, input_shape)
         yield summary, block
         start, count = start + len(chunk), min(4096, block.rows_in(READ_BYTES))
 
 
 def record_files(data: Any, name: str) -> tuple[RecordFile, RecordFile] | None:
-    """The files of a pair of byte sources, or None if `data` is something else."""
+    """Returns the files of a pair of byte sources, or None if `data` is something else."""
     files = (
         [getattr(each, "records", None) for each in data] if isinstance(data, tuple | list) and len(data) < 3 else []
     )
@@ -111,7 +139,7 @@ def record_files(data: Any, name: str) -> tuple[RecordFile, RecordFile] | None:
 
 
 def pack_records(files: tuple[RecordFile, RecordFile], records: range, input_shape: InputShape) -> Iterator[Packed]:
-    """Pack a range of records. They stay bytes; a label source's become class ids."""
+    """Packs a range of records. Pixels stay bytes, and a label source's records become class ids."""
     [shape] = input_shapes(input_shape, 1)
     step = max(1, READ_BYTES // sum(int(np.prod(file.shape)) for file in files))
     for start in records[::step]:
@@ -121,6 +149,21 @@ def pack_records(files: tuple[RecordFile, RecordFile], records: range, input_sha
             raise DataError(str(error)) from error
         label = store("The label source", y) if y.ndim == 1 else _pixels("The label source", y, None)
         yield pack([_pixels("The data source", x, shape)], [label])
+
+
+def as_values(title: str, given: Any, may_vary: bool) -> Values:
+    """Converts a user's array. If lengths `may_vary` and do, the result has an object for each row."""
+    if np.ma.is_masked(given):
+        raise DataError(f"{title} has masked values. Fill or drop them.")
+    try:
+        array = as_rows(given)
+    except ValueError:
+        if not may_vary:
+            raise DataError(f"{title} holds rows of several shapes. {RAGGED_FIX}") from None
+        array = np.fromiter(given, object)
+    if not array.shape:
+        raise TypeError(f"{title} must be an array with a row for each sample, not {type(given).__name__}.")
+    return array
 
 
 def _is_shape(shape: Any) -> bool:
@@ -141,22 +184,7 @@ def _numbered(role: str, given: Any, may_vary: bool) -> dict[str, Any]:
     return {} if given is None else {f"Array {role}": given}
 
 
-def as_values(title: str, given: Any, may_vary: bool) -> Values:
-    """A user's array. Rows that differ in length, where some may, become an object each."""
-    if np.ma.is_masked(given):
-        raise DataError(f"{title} has masked values. Fill or drop them.")
-    try:
-        array = as_rows(given)
-    except ValueError:
-        if not may_vary:
-            raise DataError(f"{title} holds rows of several shapes. {RAGGED_FIX}") from None
-        array = np.fromiter(given, object)
-    if not array.shape:
-        raise TypeError(f"{title} must be an array with a row for each sample, not {type(given).__name__}.")
-    return array
-
-
-def _pack_chunk(samples: list[Any], places: range, source: str, input_shape: InputShape) -> Packed:
+def _pack_sample_list(samples: list[Any], places: range, source: str, input_shape: InputShape) -> Packed:
     for place, sample in zip(places, samples):
         if not isinstance(sample, TensorSample):
             raise DataError(
@@ -171,7 +199,7 @@ def _pack_chunk(samples: list[Any], places: range, source: str, input_shape: Inp
         _stacked(f"Feature {index}", tensors, shapes[index])
         for index, tensors in enumerate(zip(*(sample.features for sample in samples)))
     ]
-    # A label of shape (1,) is how a sample holds a number, so it batches as a column of numbers does.
+    # A sample holds a number as shape (1,), so such labels are batched as a column of numbers.
     labels = [
         store_sequences(f"Label {index}", map(np.atleast_1d, tensors), None)
         if varies(shapes) and all(isinstance(tensor, np.ndarray) for tensor in tensors)
@@ -198,36 +226,7 @@ def _pixels(name: str, records: np.ndarray, shape: Shape | None) -> Stored:
     return Column(name, "pixels", shape), np.ascontiguousarray(records).reshape(len(records), *shape)
 
 
-@dataclass(frozen=True)
-class LocalRows:
-    summary: Summary
-    block: Block
-    order: np.ndarray  # The block's rows by rank.
-
-    def shards(self, replicas: int) -> list[Shard]:
-        """A shard for each replica. They share the rows, and copy none."""
-        return [
-            Shard(self.summary, replica, replicas, RowsInMemory(self.block, self.order[replica::replicas]))
-            for replica in range(replicas)
-        ]
-
-
-def read_rows(data: Any, name: str = "training", input_shape: InputShape = None) -> LocalRows:
-    """Check and rank `(x, y)`, `(x, y, weights)`, `TensorSample`s or a pair of byte sources.
-
-    `x` and `y` are each an array (NumPy's, or SciPy's sparse), or a tuple of them. `name` is for error messages.
-    """
-    with plain_errors(name):
-        packed = list(_pack(data, name, input_shape))
-        if not packed:
-            raise no_rows(name)
-        summaries, blocks = zip(*packed)
-        summary = finish(functools.reduce(Summary.merge, summaries), name)
-    block = join(blocks)
-    return LocalRows(summary, block, rank_order(block.keys))
-
-
-def _pack(data: Any, name: str, input_shape: InputShape) -> Iterable[Packed]:
+def _pack_any(data: Any, name: str, input_shape: InputShape) -> Iterable[Packed]:
     if files := record_files(data, name):
         return pack_records(files, range(len(files[0])), input_shape)
     if isinstance(data, tuple | list) and len(data) in (2, 3) and not isinstance(data[0], TensorSample):

@@ -1,4 +1,4 @@
-"""One record of a data set."""
+"""Holds one record of a data set, and stacks many into a column."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class TensorSample:
 
     @classmethod
     def create(cls, features: Any, labels: Any = None) -> TensorSample:
-        """The constructor, under BigDL's name for it."""
+        """Calls the constructor. This is BigDL's name for it."""
         return cls(features, labels)
 
     @property
@@ -55,19 +55,19 @@ class TensorSample:
         return list(map(shape_of, self.labels))
 
     def feature(self, index: int | None = None) -> Any:
-        """The feature at `index`, or the only one."""
+        """Returns the feature at `index`, or the only one."""
         return _pick(self.features, index, "feature")
 
     def label(self, index: int | None = None) -> Any:
-        """The label at `index`, or the only one, or None if there is none."""
+        """Returns the label at `index`, or the only one, or None if there is none."""
         return None if index is None and not self.labels else _pick(self.labels, index, "label")
 
     def feature_length(self, index: int) -> int:
-        """The number of elements in a feature."""
+        """Returns the number of elements in a feature."""
         return math.prod(shape_of(self.feature(index)))
 
     def label_length(self, index: int) -> int:
-        """The number of elements in a label."""
+        """Returns the number of elements in a label."""
         return math.prod(shape_of(self.label(index)))
 
     def __repr__(self) -> str:
@@ -75,7 +75,7 @@ class TensorSample:
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
-    """A tensor's shape. A sparse matrix of one row counts as a vector, and bytes as a single value."""
+    """Returns a tensor's shape. A sparse matrix of one row counts as a vector, and bytes as a single value."""
     if isinstance(tensor, np.ndarray):
         return tensor.shape
     if isinstance(tensor, bytes):
@@ -87,7 +87,7 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 def stack(tensors: Sequence[Any]) -> Values:
-    """Tensors of one shape as the rows of a column. If any is sparse, all become flat sparse rows."""
+    """Stacks tensors of one shape as the rows of a column. If any is sparse, all become flat sparse rows."""
     if isinstance(tensors[0], bytes):
         return np.array(tensors, object)
     if all(isinstance(tensor, np.ndarray) for tensor in tensors):
@@ -106,7 +106,7 @@ def _is_spark_vector(tensor: Any) -> bool:
 
 
 def _nonzeros(tensor: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Flat indices, and their values."""
+    """Returns the flat indices of the non-zeros, and their values."""
     if isinstance(tensor, SparseRows):
         return row_of_each(tensor.offsets) * tensor.shape[1] + tensor.indices, tensor.values
     if is_scipy_sparse(tensor):

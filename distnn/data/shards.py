@@ -1,8 +1,8 @@
-"""Putting shards together from pieces that arrive in any order.
+"""Holds each replica's share of the rows, and makes its batches.
 
-A replica's share of the rows, and the batches that it makes of them.
-
-Rows are ranked by key. Rank `i` belongs to replica `i % replicas`, at position `i // replicas` of its shard.
+Rows are ranked by key. Rank `i` belongs to replica `i % replicas`, at position `i // replicas` of its shard. A shard
+may be on disk, so an epoch shuffles it in two steps: first its spans, which are runs of consecutive positions, and then
+the rows within each window of spans. On a cluster, a shard is put together from pieces that come in any order.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -19,30 +18,22 @@ from distnn.data.batch import MiniBatch
 from distnn.data.blocks import Block, BlockFile, join
 from distnn.data.summary import Summary
 
-# An epoch shuffles a shard's spans, then the rows within each window of spans. These two fix the order of the rows.
+# These two decide the order of the rows, so a change to either changes every trained model.
 SPAN_BYTES = 2**18
 WINDOW_SPANS = 64
+MEMORY_BYTES = 2**27  # A data set's shards stay in a task's memory up to this size. The rest go to its disk.
 
 _SHUFFLE_STREAM = 0x726F7773  # Keeps the order of the rows apart from other draws from the same seed.
-
-
-class Rows(Protocol):
-    def fetch(self, spans: list[tuple[int, int]]) -> tuple[Block, np.ndarray]:
-        """A block that holds the spans of positions, and the row of it that each position has, in order."""
-
-    def close(self) -> None: ...
 
 
 @dataclass
 class RowsInMemory:
     block: Block
-    row_at: np.ndarray  # For each position.
+    row_at: np.ndarray  # The block's row for each position of the shard.
 
     def fetch(self, spans: list[tuple[int, int]]) -> tuple[Block, np.ndarray]:
+        """Returns a block that holds the spans, and its row for each of their positions."""
         return self.block, np.concatenate([self.row_at[start:stop] for start, stop in spans])
-
-    def close(self) -> None:
-        pass
 
 
 @dataclass
@@ -56,14 +47,11 @@ class RowsOnDisk:
         block = join([self.file.read(offset) for found in ranges for offset in self.offsets[found]])
         return block, np.arange(len(block))
 
-    def close(self) -> None:
-        self.file.close()
-
 
 class Shard:
-    """The rows of one replica. Its batches are the same whether it is held in memory or on disk."""
+    """Holds the rows of one replica. Its batches are the same whether the rows are in memory or on disk."""
 
-    def __init__(self, summary: Summary, replica: int, replicas: int, rows: Rows) -> None:
+    def __init__(self, summary: Summary, replica: int, replicas: int, rows: RowsInMemory | RowsOnDisk) -> None:
         self.summary = summary
         self.replica = replica
         self.replicas = replicas
@@ -75,7 +63,7 @@ class Shard:
     def batches(
         self, seed: int, epoch: int, batch_size: int, first_step: int = 0, padding: Sequence[int] = ()
     ) -> Iterator[MiniBatch]:
-        """This replica's part of each step of an epoch, from `first_step` on. A part may be empty.
+        """Yields this replica's part of each step of an epoch, from `first_step` on. A part may be empty.
 
         Over all replicas, every step but the last has `batch_size` rows, and each row is used once.
         """
@@ -83,19 +71,20 @@ class Shard:
         ends = (len(range(self.replica, min(step * batch_size, self.summary.rows), self.replicas)) for step in steps)
         start = next(ends, len(self))
         windows = self._windows(start, [seed % 2**64, epoch, self.replica, _SHUFFLE_STREAM])
-        return self._deal(windows, start, ends, padding)
+        return self._cut_batches(windows, start, ends, padding)
 
     def in_order(self, batch_size: int, padding: Sequence[int] = ()) -> Iterator[MiniBatch]:
-        """All the rows by rank, at most `batch_size` at a time. No batch is empty."""
+        """Yields all the rows by rank, at most `batch_size` at a time. No batch is empty."""
         ends = (min(start + batch_size, len(self)) for start in range(0, len(self), batch_size))
-        return self._deal(self._windows(0, None), 0, ends, padding)
+        return self._cut_batches(self._windows(0, None), 0, ends, padding)
 
     def close(self) -> None:
-        self._rows.close()
+        if isinstance(self._rows, RowsOnDisk):
+            self._rows.file.close()
 
     def _windows(self, skip: int, entropy: list[int] | None) -> Iterator[tuple[Block, np.ndarray]]:
-        """Blocks with the order in which to use their rows, less the first `skip` rows."""
-        size, rows = span_rows(self.summary), len(self)
+        """Yields each window's block with the order of its rows, leaving out the epoch's first `skip` rows."""
+        size, rows = _span_rows(self.summary), len(self)
         starts = np.arange(0, rows, size)
         if entropy is not None:
             np.random.default_rng([*entropy, 0]).shuffle(starts)
@@ -109,7 +98,7 @@ class Shard:
                 yield block, order[skip:]
             skip = max(0, skip - count)
 
-    def _deal(
+    def _cut_batches(
         self, windows: Iterator[tuple[Block, np.ndarray]], start: int, ends: Iterable[int], padding: Sequence[int]
     ) -> Iterator[MiniBatch]:
         block, order = self.summary.first_rows, np.arange(0)
@@ -128,11 +117,8 @@ class Shard:
                 yield self.summary.batch(block, rows, padding)
 
 
-def span_rows(summary: Summary) -> int:
+def _span_rows(summary: Summary) -> int:
     return max(1, SPAN_BYTES // summary.row_bytes)
-
-
-MEMORY_BYTES = 2**27  # A data set's shards stay in a task's memory up to this size, and go to its disk past it.
 
 
 class IncompleteShard(ValueError):
@@ -141,9 +127,9 @@ class IncompleteShard(ValueError):
 
 @dataclass
 class Piece:
-    """Consecutive rows of one replica's shard of the data set `name`, from position `start`.
+    """Holds consecutive rows of one replica's shard of the data set `name`, from position `start`.
 
-    A piece with no block says that the shard is here, however few rows it turns out to have.
+    A piece without a block announces the shard, so that a task also learns of a shard that has no rows.
     """
 
     name: str
@@ -159,24 +145,24 @@ class ShardLoader:
         self._summary = summary
         self._replicas = replicas
         self._folder = folder
-        self._room = MEMORY_BYTES
-        self._parts: dict[int, _Parts] = {}
+        self._free_bytes = MEMORY_BYTES
+        self._parts: dict[int, _PartialShard] = {}
 
     def add(self, piece: Piece) -> None:
         if piece.replica not in self._parts:
             size = self._summary.shard_rows(piece.replica, self._replicas) * self._summary.row_bytes
-            fits = size <= self._room
-            self._room -= size if fits else 0
-            self._parts[piece.replica] = _Parts(None if fits else BlockFile(self._folder))
+            fits = size <= self._free_bytes
+            self._free_bytes -= size if fits else 0
+            self._parts[piece.replica] = _PartialShard(None if fits else BlockFile(self._folder))
         if piece.block is not None:
-            self._parts[piece.replica].add(piece.start, piece.block, span_rows(self._summary))
+            self._parts[piece.replica].add(piece.start, piece.block, _span_rows(self._summary))
 
     def finish(self) -> dict[int, Shard]:
-        """The shards that have arrived, by replica, each checked to be whole."""
+        """Checks that the shards that have arrived are complete, and returns them by replica."""
         summary, shards = self._summary, {}
         for replica in sorted(self._parts):
             parts = self._parts.pop(replica)
-            if not parts.cover(summary.shard_rows(replica, self._replicas)):
+            if not parts.is_complete(summary.shard_rows(replica, self._replicas)):
                 raise IncompleteShard(
                     f"If this repeats, the {summary.name} data gave other rows when Spark computed it again. It must "
                     "give the same rows each time: write it to storage, or checkpoint() it, before the fit."
@@ -192,12 +178,12 @@ def load_shards(pieces: Iterable[Piece], summary: Summary, replicas: int) -> dic
     return loader.finish()
 
 
-class _Parts:
-    """What has arrived of one shard."""
+class _PartialShard:
+    """Holds the pieces of one shard that have arrived so far."""
 
     def __init__(self, file: BlockFile | None) -> None:
         self._file = file
-        self._extents: list[tuple[int, int, int]] = []  # Start, stop, and the place in the file or the list.
+        self._extents: list[tuple[int, int, int]] = []  # Each block's start, stop, and file offset or list index.
         self._blocks: list[Block] = []
 
     def add(self, start: int, block: Block, span: int) -> None:
@@ -210,12 +196,12 @@ class _Parts:
             first, last = max(start, span_start), min(stop, span_start + span)
             self._extents.append((first, last, self._file.write(block.cut(first - start, last - start))))
 
-    def cover(self, rows: int) -> bool:
-        """Whether each of the positions has come exactly once."""
+    def is_complete(self, rows: int) -> bool:
+        """Says whether each of the positions has come exactly once."""
         self._extents.sort()
         return [start for start, _, _ in self._extents] + [rows] == [0] + [stop for _, stop, _ in self._extents]
 
-    def rows(self, summary: Summary) -> Rows:
+    def rows(self, summary: Summary) -> RowsInMemory | RowsOnDisk:
         places = [place for _, _, place in self._extents]
         if self._file is not None:
             return RowsOnDisk(self._file, [start for start, _, _ in self._extents], places)

@@ -1,9 +1,4 @@
-"""What is known of a whole data set without its rows, and the packing of columns into a block.
-
-Chooses the few rows of a data set on which the driver tries a model.
-
-The choice among the chosen rows of several parts is the choice among all their rows, so no partitioning changes it.
-"""
+"""Packs columns into a block, and summarises a data set for the driver, which never sees all of its rows."""
 
 from __future__ import annotations
 
@@ -23,44 +18,14 @@ from distnn.data.values import Values, take
 DISTINCT_ROWS = 8
 
 
-def choose_examples(block: Block, features: Sequence[Column], labels: dict[int, Column]) -> np.ndarray:
-    """The rows of lowest rank whose features differ, then those of extreme lengths. `labels` go by their places."""
-    high, rows = block.keys[:, 0], list(_first_distinct(block, features))
-    inputs, targets = (
-        [lengths_of(column, block, place) for place, column in columns if column.is_ragged]
-        for columns in (enumerate(features), labels.items())
-    )
-    measures = [*inputs, *targets, *(target - each for target in targets for each in inputs)]
-    filled = [np.where(lengths, lengths, np.inf) for lengths in inputs]
-    for measure in (*measures, *map(np.negative, measures), *filled):
-        least = np.flatnonzero(measure == measure.min())
-        rows.append(least[high[least].argmin()])
-    return np.array(list({high[row]: row for row in rows}.values()))
-
-
 def lengths_of(column: Column, block: Block, place: int) -> np.ndarray:
-    """The steps in each row of a ragged column."""
+    """Returns the number of steps in each row of a ragged column."""
     return sizes_of(np.asarray(block.columns[place])) // math.prod(column.shape[1:])
-
-
-def _first_distinct(block: Block, features: Sequence[Column]) -> np.ndarray:
-    def among(part: Block) -> np.ndarray:
-        order = rank_order(part.keys)
-        keys = row_keys(list(zip(features, part.columns)))[order, 0]
-        return order[np.sort(np.unique(keys, return_index=True)[1])[:DISTINCT_ROWS]]
-
-    high = block.keys[:, 0]
-    for count in 2 * DISTINCT_ROWS, 256 * DISTINCT_ROWS:  # Hashing every row again is a last resort.
-        if count < len(block):
-            lowest = np.flatnonzero(high <= np.partition(high, count)[count])
-            if len(found := among(block.take(lowest))) == DISTINCT_ROWS:
-                return lowest[found]
-    return among(block)
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """A data set's size, identity and columns. It depends on the rows' values alone, not on their order.
+    """Describes a data set's size, checksum and columns. It depends on the rows' values, and not on their order.
 
     A block's columns are the features, then the labels that are not also features, then the weights, if any, and last
     the rows' origins, if a feature is encoded.
@@ -72,13 +37,13 @@ class Summary:
     labels: tuple[Column, ...]
     weights: Column | None
     label_places: tuple[int, ...]  # Which of a block's columns holds each label.
-    first_rows: Block  # See `choose_examples`.
-    first_origins: np.ndarray  # Their names for errors, if a feature is encoded or ragged.
+    first_rows: Block  # The few rows on which the driver tries a model. See `_choose_examples`.
+    first_origins: np.ndarray  # The names of those rows for errors, if a feature is encoded or ragged.
     name: str = "training"
 
     @property
     def example(self) -> MiniBatch:
-        """A tiny batch, for trying a model before any training."""
+        """Returns a tiny batch, for trying a model before any training."""
         return self.batch(self.first_rows, np.arange(len(self.first_rows)))
 
     @cached_property
@@ -92,7 +57,7 @@ class Summary:
         return len(range(replica, self.rows, replicas))
 
     def batch(self, block: Block, rows: np.ndarray, padding: Sequence[int] = ()) -> MiniBatch:
-        """The given rows, in fresh arrays that a transform may overwrite. `padding` has each feature's, if not 0."""
+        """Returns the rows in fresh arrays that a transform may overwrite. `padding` has each feature's pad value."""
         stored = block.columns
         features: list[Any] = [
             column.for_batch(take(values, rows), sparse)
@@ -113,7 +78,7 @@ class Summary:
         features = tuple(map(Column.merge, self.features, other.features))
         labels = tuple(map(Column.merge, self.labels, other.labels))
         candidates = join([self.first_rows, other.first_rows])
-        chosen = choose_examples(candidates, features, dict(zip(self.label_places, labels)))
+        chosen = _choose_examples(candidates, features, dict(zip(self.label_places, labels)))
         return replace(
             self,
             rows=self.rows + other.rows,
@@ -143,7 +108,7 @@ def pack(
     weights: Stored | None = None,
     origins: Callable[[], Sequence[str]] = tuple,
 ) -> Packed:
-    """Key and describe one or more rows. A label that is one of the features is stored once.
+    """Returns the summary and the block of one or more rows. A label that is one of the features is stored once.
 
     `origins` names the rows for error messages. It is called only if a feature is encoded or ragged.
     """
@@ -167,7 +132,7 @@ def pack(
     if is_encoded:
         columns.append(np.array(names, object))
     block = Block(tuple(columns), row_keys([*features, *labels, *weighted]))
-    chosen = choose_examples(block, feature_columns, {place: label[0] for place, label in zip(label_places, labels)})
+    chosen = _choose_examples(block, feature_columns, {place: label[0] for place, label in zip(label_places, labels)})
     summary = Summary(
         rows=len(block),
         key_sum=key_sum(block.keys),
@@ -182,7 +147,7 @@ def pack(
 
 
 def finish(summary: Summary | None, name: str) -> Summary:
-    """Make the checks that need all the rows, and name the data set."""
+    """Makes the checks that need all the rows, and names the data set."""
     if summary is None:
         raise no_rows(name)
     if summary.weights and not summary.weights.extremes.any():
@@ -197,6 +162,40 @@ def no_rows(name: str) -> DataError:
 def mixed_counts(counts: Sequence[tuple[int, int]]) -> DataError:
     first, second = (f"{features} feature(s) and {labels} label(s)" for features, labels in counts[:2])
     return DataError(f"Some samples have {first}, and others {second}. Give every sample the same tensors.")
+
+
+def _choose_examples(block: Block, features: Sequence[Column], labels: dict[int, Column]) -> np.ndarray:
+    """Picks the lowest-ranked rows whose features differ, and then the rows of extreme lengths.
+
+    Picking among the picks of several parts gives the same as picking among all their rows, so partitioning does not
+    matter. `labels` is keyed by each label's place in the block.
+    """
+    high, rows = block.keys[:, 0], list(_first_distinct(block, features))
+    inputs, targets = (
+        [lengths_of(column, block, place) for place, column in columns if column.is_ragged]
+        for columns in (enumerate(features), labels.items())
+    )
+    measures = [*inputs, *targets, *(target - each for target in targets for each in inputs)]
+    filled = [np.where(lengths, lengths, np.inf) for lengths in inputs]
+    for measure in (*measures, *map(np.negative, measures), *filled):
+        least = np.flatnonzero(measure == measure.min())
+        rows.append(least[high[least].argmin()])
+    return np.array(list({high[row]: row for row in rows}.values()))
+
+
+def _first_distinct(block: Block, features: Sequence[Column]) -> np.ndarray:
+    def among(part: Block) -> np.ndarray:
+        order = rank_order(part.keys)
+        keys = row_keys(list(zip(features, part.columns)))[order, 0]
+        return order[np.sort(np.unique(keys, return_index=True)[1])[:DISTINCT_ROWS]]
+
+    high = block.keys[:, 0]
+    for count in 2 * DISTINCT_ROWS, 256 * DISTINCT_ROWS:  # Hashing every row again is a last resort.
+        if count < len(block):
+            lowest = np.flatnonzero(high <= np.partition(high, count)[count])
+            if len(found := among(block.take(lowest))) == DISTINCT_ROWS:
+                return lowest[found]
+    return among(block)
 
 
 def _labels(column: Column, values: Values) -> Any:

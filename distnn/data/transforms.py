@@ -1,4 +1,4 @@
-"""Stock transforms. Each is called as `f(batch, rng)` on `(N, C, H, W)` images, and leaves its input alone."""
+"""Provides the stock transforms. Each is called as `f(batch, rng)` on `(N, C, H, W)`, and leaves its input alone."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -11,8 +11,8 @@ from distnn.kernels import images as kernels
 Size = int | Sequence[int]
 
 
-class Transform:
-    """Gives a transform a repr made of its settings, by which a checkpoint recognises its recipe."""
+class StockTransform:
+    """Checks a transform's input, and gives it a repr of its settings, by which a checkpoint recognises it."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
@@ -45,15 +45,15 @@ class Transform:
 
 
 def pair(value: Size, name: str, least: int = 1) -> tuple[int, int]:
-    """One whole number or two, as (height, width)."""
+    """Reads one whole number or two as (height, width)."""
     sides: Any = tuple(value) if isinstance(value, Sequence | np.ndarray) else (value, value)
     if len(sides) != 2 or not all(isinstance(side, Integral) and int(side) >= least for side in sides):
         raise ValueError(f"{name} must be a whole number of at least {least}, or (height, width), but it is {value!r}.")
     return int(sides[0]), int(sides[1])
 
 
-class Normalize(Transform):
-    """`(x - mean) / std`, with one value per channel (axis 1), or one number for all."""
+class Normalize(StockTransform):
+    """Computes `(x - mean) / std`, with one value per channel (axis 1), or one number for all."""
 
     def __init__(self, mean: float | Sequence[float], std: float | Sequence[float]) -> None:
         self.mean = tuple(map(float, np.ravel(mean)))
@@ -70,7 +70,7 @@ class Normalize(Transform):
         return kernels.normalize(batch, np.array(self.mean, np.float32), np.array(self.std, np.float32))
 
 
-class RandomHorizontalFlip(Transform):
+class RandomHorizontalFlip(StockTransform):
     """Mirrors each image left to right with probability `p`."""
 
     def __init__(self, p: float = 0.5) -> None:
@@ -83,7 +83,7 @@ class RandomHorizontalFlip(Transform):
         return kernels.mirror(images, rng.random(len(images)) >= 1 - self.p)
 
 
-class RandomCrop(Transform):
+class RandomCrop(StockTransform):
     """Adds `padding` zeros on every side, then takes a window of `size` from each image, anywhere with equal chance."""
 
     def __init__(self, size: Size, padding: Size = 0) -> None:
@@ -96,7 +96,7 @@ class RandomCrop(Transform):
         return kernels.crop(images, tops, lefts, self.size)
 
 
-class CenterCrop(Transform):
+class CenterCrop(StockTransform):
     """Takes the central window of `size`."""
 
     def __init__(self, size: Size) -> None:
@@ -118,8 +118,8 @@ def _margins(crop: RandomCrop | CenterCrop, shape: tuple[int, ...]) -> tuple[int
     return height - crop.size[0], width - crop.size[1]
 
 
-class Resize(Transform):
-    """Bilinear, antialiased resizing to `(height, width)`. One number sets the shorter side, in proportion."""
+class Resize(StockTransform):
+    """Resizes to `(height, width)`, bilinearly with antialiasing. One number sets the shorter side, in proportion."""
 
     def __init__(self, size: Size) -> None:
         sides = pair(size, "size")

@@ -1,11 +1,4 @@
-"""The one rule by which bytes become pixels.
-
-Rows of different lengths, each held as `bytes`, so that they are moved, stored and hashed as encoded rows are.
-
-A row is a letter and its values: float32 if that holds them exactly, else int64. So equal rows have equal bytes.
-
-One column of many rows, in either of its two stores: an array with a row per index, or flat sparse rows.
-"""
+"""Takes, joins and converts a column's values, which are either an array with a row for each index, or sparse rows."""
 
 from __future__ import annotations
 
@@ -19,7 +12,8 @@ from distnn.kernels.sparse import SparseRows
 Values = np.ndarray | SparseRows
 
 WIDE = 2048  # Narrower rows are always dense.
-SPARSITY = 16  # Wide rows are sparse when at most one value in this many is set.
+SPARSITY = 16  # Wide rows are sparse when at most one value in this many is not zero.
+FULL_SCALE = 255.0
 
 
 def suits_sparse(width: int, nonzeros: int, rows: int) -> bool:
@@ -27,13 +21,14 @@ def suits_sparse(width: int, nonzeros: int, rows: int) -> bool:
 
 
 def offsets_of(lengths: np.ndarray | Sequence[int]) -> np.ndarray:
-    """Where each of consecutive runs starts, and where the last one ends."""
+    """Returns where each of consecutive runs starts, and then where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def row_of_each(offsets: np.ndarray) -> np.ndarray:
+    """Returns the row of each entry, given the rows' offsets."""
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
@@ -42,7 +37,7 @@ def flat(array: np.ndarray) -> np.ndarray:
 
 
 def take(values: Values, rows: np.ndarray) -> Values:
-    """A copy of the given rows."""
+    """Returns a copy of the given rows."""
     if isinstance(values, np.ndarray):
         return values.take(rows, axis=0)
     starts = values.offsets[rows]
@@ -53,7 +48,7 @@ def take(values: Values, rows: np.ndarray) -> Values:
 
 
 def concatenate(parts: Sequence[Values]) -> Values:
-    """All the rows. If some are sparse and some dense, their values decide the store."""
+    """Joins the parts. If some are sparse and some dense, the share of non-zeros decides the result's form."""
     arrays = [part for part in parts if isinstance(part, np.ndarray)]
     if len(arrays) == len(parts):
         return np.concatenate(arrays)
@@ -81,7 +76,7 @@ def to_sparse(values: Values) -> SparseRows:
 
 
 def to_dense(values: Values, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
-    """The rows as an array, where sparse rows take `shape`."""
+    """Returns the rows as an array. Sparse rows are given `shape`."""
     if isinstance(values, np.ndarray):
         return values
     matrix: np.ndarray = np.zeros(values.shape, dtype)
@@ -95,9 +90,13 @@ def size_in_bytes(values: Values) -> int:
     return values.nbytes + (sum(map(len, values)) if values.dtype == object else 0)
 
 
-FULL_SCALE = 255.0
-
-
 def scale_bytes(values: np.ndarray) -> np.ndarray:
-    """Unsigned bytes as C-contiguous float32 in [0, 1]."""
+    """Converts unsigned bytes to pixels: C-contiguous float32 in [0, 1]."""
     return np.divide(values, np.float32(FULL_SCALE), dtype=np.float32, order="C")
+
+
+def lost_in_float32(numbers: np.ndarray, floats: np.ndarray) -> np.ndarray:
+    """Returns what each number lost in `floats`. With it, 1 and 1.0 are one value while large ids stay apart."""
+    if numbers.dtype.kind == "f":
+        return np.zeros(numbers.shape, "<i8")
+    return (numbers - np.minimum(floats, np.float32(2**62)).astype(np.int64)).astype("<i8", copy=False)

@@ -1,4 +1,4 @@
-"""Finding a DataFrame's columns by name, and checking their types before any job starts."""
+"""Finds a DataFrame's columns by name, and checks their types before any job starts."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def columns_of(df: DataFrame, names: Sequence[str], argument: str = "featuresCol
 
 
 def quoted(name: str) -> Column:
-    """The column with this very name, dots and backticks included."""
+    """Returns the column with exactly this name, dots and backticks included."""
     return F.col("`" + name.replace("`", "``") + "`")
 
 
@@ -103,7 +103,7 @@ def _checked_field(df: DataFrame, name: str, argument: str) -> T.StructField:
 
 
 def is_vector(kind: T.DataType) -> bool:
-    """Spark's vector, or the struct that it unwraps to."""
+    """Says whether the type is Spark's vector, or the struct that it unwraps to."""
     if isinstance(kind, T.StructType):
         return kind.names == [field.name for field in VECTOR_TYPE]
     return isinstance(kind, T.UserDefinedType) and type(kind).__name__ == "VectorUDT"

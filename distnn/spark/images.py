@@ -1,4 +1,4 @@
-"""A folder of images as a DataFrame, whose classes keep the numbers that a model was trained on."""
+"""Reads a folder of images as a DataFrame, whose classes keep the numbers that a model was trained on."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from distnn.spark.columns import plain_column
 from distnn.spark.shipping import ship_distnn
 
 _BATCH_BYTES = 16 << 20
-_CLASSES = "_image_classes"  # The attribute in which a model remembers them.
+_CLASSES = "_image_classes"  # The attribute in which a model remembers its classes.
 
 logger = logging.getLogger("distnn")
 
@@ -28,7 +28,7 @@ logger = logging.getLogger("distnn")
 def read_image_folder(
     spark: SparkSession, path: storage.Location, classes: Sequence[str] | None = None, skip_corrupt: bool = False
 ) -> DataFrame:
-    """The images in `path/class/...`, as the columns `path`, `label`, `class_name` and `features` (the file's bytes).
+    """Reads the images in `path/class/...` as the columns `path`, `label`, `class_name` and `features` (the bytes).
 
     Labels count the subfolders in sorted order, or follow `classes`, or those of a folder `train` beside a test folder.
     The names are also in the metadata of `label`, under "classes". A model remembers those that it was trained on, and
@@ -75,7 +75,7 @@ def _within(folder: str, location: str) -> str:
 def _read_image(location: str, skip_corrupt: bool) -> bytes | None:
     content = storage.read_bytes(location)
     try:
-        decode(content, size=(8, 8))  # Tiny, as a JPEG is then checked at a fraction of the cost.
+        decode(content, size=(8, 8))  # At a tiny size, a JPEG is checked at a fraction of the cost.
     except ValueError as error:
         if not skip_corrupt:
             raise ValueError(f"The image '{location}' {error} Remove it, or pass skip_corrupt=True.") from None
@@ -86,7 +86,7 @@ def _read_image(location: str, skip_corrupt: bool) -> bytes | None:
 
 @contextlib.contextmanager
 def learning_classes(model: Module, training: Any, validation: Any, label_col: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields a fit's rows, renumbered, and has the model remember their classes unless the fit is refused."""
+    """Yields a fit's rows with the model's class numbers. The model keeps the classes unless the fit is refused."""
     before = {name: value for name, value in vars(model).items() if name == _CLASSES}
     training = as_training_rows(model, training)
     remember_classes(model, training)
@@ -107,7 +107,7 @@ def as_training_rows(model: Module | None, rows: Any) -> Any:
 
 
 def remember_classes(model: Module, rows: Any) -> None:
-    """Puts the classes in an attribute, which a model file keeps. A last layer of another width will void them."""
+    """Puts the classes in an attribute, which a model file keeps. They lapse if the last layer's width changes."""
     vars(model).pop(_CLASSES, None)
     if label := _column_with(rows, "settled"):
         vars(model)[_CLASSES] = {"names": label.metadata["classes"], "width": _width(model)}
@@ -137,18 +137,18 @@ def _known_classes(model: Module) -> list[str]:
 
 
 def _width(model: Module) -> int:
-    """A classifier's last parameter has a row for each output."""
+    """Returns a classifier's number of outputs, which is the number of rows of its last parameter."""
     return next((int(each.shape[0]) for each in reversed(model.parameters()) if each.shape), 0)
 
 
 def _column_with(rows: Any, key: str) -> StructField | None:
-    """The one column of `read_image_folder`'s with that metadata. A column loses it when its values are changed."""
+    """Finds the one column that has this metadata from `read_image_folder`. Changing its values drops that."""
     fields = [field for field in rows.schema if key in field.metadata] if hasattr(type(rows), "sparkSession") else []
     return fields[0] if len(fields) == 1 else None
 
 
 def _renumbered(rows: DataFrame, label: StructField, classes: list[str]) -> DataFrame:
-    """Goes by each row's `class_name` if it is there, as a union of folders has only the first one's metadata."""
+    """Numbers the labels by `classes`. It prefers `class_name`, as a union has only its first folder's metadata."""
     names = _column_with(rows, "names_classes")
     if not names and label.metadata["classes"] == classes:
         return rows

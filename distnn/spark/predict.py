@@ -1,4 +1,4 @@
-"""Adding a model's outputs to a DataFrame, lazily, with nothing but the DataFrame API."""
+"""Adds a model's outputs to a DataFrame, lazily, with nothing but the DataFrame API."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def predict(
     transform: Sequence[Transform] | None = None,
     output_col: str = "prediction",
 ) -> DataFrame:
-    """`df` with one more column: the model's output for each row, flat, as array<float>. Null features give null.
+    """Returns `df` with a column of each row's output, flat, as array<float>. Null features give null.
 
     It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
     """
@@ -53,7 +53,7 @@ def predict(
 
 
 def with_scores(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
-    """From Spark 4.1 only the inputs go to Python, and only the outputs come back. Before it, whole rows do."""
+    """Adds the column `output`. From Spark 4.1 only the inputs go to Python. Before it, whole rows do."""
     # Spark 4.3 fails in a UDF that reads straight from Parquet, if the rows have a vector or any other UDT.
     if hasattr(F, "arrow_udf") and '"type":"udt"' not in df.schema.json():
 
@@ -67,7 +67,7 @@ def with_scores(df: DataFrame, inputs: list[Column], score: Score, output: T.Str
 
 def _map_whole_rows(df: DataFrame, inputs: list[Column], score: Score, output: T.StructField) -> DataFrame:
     count = len(df.columns)
-    names = [f"column{index}" for index in range(count + len(inputs))]  # mapInArrow trips over dots and repeats.
+    names = [f"column{index}" for index in range(count + len(inputs))]  # mapInArrow fails on dots and repeats.
     kept = [
         T.StructField(name, field.dataType, field.nullable, field.metadata) for name, field in zip(names, df.schema)
     ]
@@ -80,15 +80,15 @@ def _map_whole_rows(df: DataFrame, inputs: list[Column], score: Score, output: T
     return df.select("*", *inputs).toDF(*names).mapInArrow(append_scores, schema).toDF(*df.columns, output.name)
 
 
-def pack(model: Module, companion: Any) -> bytes:
-    """The model as it is now, without its gradients, and what else scoring needs."""
+def pack(model: Module, extra: Any) -> bytes:
+    """Pickles the model as it is now, without its gradients, together with anything `extra` that scoring needs."""
     weights = [parameter.forward for parameter in model.parameters()]
-    return cloudpickle.dumps((make_meta_model(model), weights, companion), protocol=5)
+    return cloudpickle.dumps((make_meta_model(model), weights, extra), protocol=5)
 
 
 @contextlib.contextmanager
 def unpacked(package: bytes) -> Iterator[tuple[Module, Any]]:
-    """What `pack` was given, for a block that uses no more threads than the task has CPUs."""
+    """Yields what `pack` was given. The block uses no more threads than the task has CPUs."""
     task, contents = TaskContext.get(), _load(package)
     with threadpool_limits(task.cpus() if task else 1), plain_errors():
         yield contents
@@ -96,11 +96,11 @@ def unpacked(package: bytes) -> Iterator[tuple[Module, Any]]:
 
 @functools.lru_cache(maxsize=2)
 def _load(package: bytes) -> tuple[Module, Any]:
-    """A worker makes a model up once, and keeps it from task to task."""
-    meta, weights, companion = cloudpickle.loads(package)
+    """Rebuilds the model. A worker does so once, and keeps it from task to task."""
+    meta, weights, extra = cloudpickle.loads(package)
     model = make_up_model(meta, weights)
     compact(model)  # Pickling loses the memory order that the kernels want.
-    return model, companion
+    return model, extra
 
 
 def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa.Array:

@@ -12,7 +12,7 @@ from distnn.cluster.backend import TaskFailure
 from distnn.cluster.connected import ConnectedBackend, ExchangeSettings
 from distnn.cluster.coordinator import coordinate
 from distnn.cluster.worker import Task, Unfinished
-from distnn.data.ranking import deal
+from distnn.data.ranking import round_robin
 from distnn.data.readers import read_rows
 from distnn.data.shards import Piece
 from distnn.exchange import Credentials, Listener
@@ -116,7 +116,7 @@ class ProcessBackend(ConnectedBackend):
     def summaries(self, replicas):
         self._pieces = [Piece(rows.summary.name, replica) for rows in self._sets for replica in range(replicas)]
         for rows in self._sets:
-            self._pieces += deal(rows.summary.name, rows.block, rows.order, 0, replicas)
+            self._pieces += round_robin(rows.summary.name, rows.block, rows.order, 0, replicas)
         return [rows.summary for rows in self._sets]
 
     def pieces(self, task, tasks):

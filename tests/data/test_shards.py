@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from distnn.data import ranking, shards
-from distnn.data.ranking import KeyCounts, deal_range
+from distnn.data.ranking import KeyCounts, sort_range
 from distnn.data.readers import pack_arrays, read_rows
 from distnn.data.shards import load_shards
 from tests.data.row_checks import contents, epoch
@@ -71,7 +71,7 @@ def sort_externally(x, y, replicas, ranges, again=lambda block: block):
         for index, block in survey.scatter(chunks, ranges):
             by_range[index].append(again(block))
         total.merge(survey)
-    pieces = [piece for i, blocks in enumerate(by_range) for piece in deal_range(blocks, i, ranges, total, replicas)]
+    pieces = [piece for i, blocks in enumerate(by_range) for piece in sort_range(blocks, i, ranges, total, replicas)]
     random.Random(0).shuffle(pieces)
     return list(load_shards(pieces, total.summary, replicas).values())
 

@@ -1,4 +1,4 @@
-"""CIFAR-10's binary files: each record is a label byte, then the red, green and blue planes of a 32x32 image."""
+"""Reads CIFAR-10's binary files. A record is a label byte, then the red, green and blue planes of a 32x32 image."""
 
 import itertools
 import logging
@@ -24,7 +24,7 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def load_cifar10(folder: storage.Location) -> tuple[Split, Split]:
-    """`(x, y), (x_test, y_test)`: float32 RGB images `(N, 3, 32, 32)` in [0, 1], and int64 labels from 0 to 9."""
+    """Returns `(x, y), (x_test, y_test)`: float32 RGB images `(N, 3, 32, 32)` in [0, 1], and int64 labels 0 to 9."""
     (x, y), (x_test, y_test) = read_split(folder, TRAIN_FILES), read_split(folder, TEST_FILES)
     return (scale_bytes(x), y), (scale_bytes(x_test), y_test)
 
@@ -60,7 +60,7 @@ def _read_records(folder: storage.Location, name: str) -> np.ndarray:
 
 
 class AugmentedImages:
-    """Labelled BGR images in file order, whose augmentation is drawn anew on each pass.
+    """Yields labelled BGR images in file order, and draws their augmentation anew on each pass.
 
     Pass number n gives `epoch(n)`, which depends on the seed and n alone.
     """
@@ -88,7 +88,7 @@ class AugmentedImages:
 
 
 class Cifar10DataLoader:
-    """Analytics Zoo's view of CIFAR-10, image by image. The statistics are in R, G, B order."""
+    """Reads CIFAR-10 image by image, as Analytics Zoo does. The statistics are in R, G, B order."""
 
     resize_w = resize_h = SIDE
     normalize = FULL_SCALE
@@ -100,17 +100,17 @@ class Cifar10DataLoader:
 
     @staticmethod
     def load_train(dir: storage.Location) -> list[ByteRecord]:
-        """The training records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
+        """Returns the training records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
         return _byte_records(*read_split(dir, TRAIN_FILES))
 
     @staticmethod
     def load_test(dir: storage.Location) -> list[ByteRecord]:
-        """The test records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
+        """Returns the test records in file order, each as `bytes_to_labeled_bgr_image` takes it."""
         return _byte_records(*read_split(dir, TEST_FILES))
 
     @classmethod
     def load_train_data(cls, dir: storage.Location, seed: int = 0) -> AugmentedImages:
-        """The training images: normalised, then on each pass flipped at random and cropped with a padding of 4."""
+        """Returns the training images, normalised. Each pass flips them at random, and crops with a padding of 4."""
         transforms: list[Callable] = [
             Normalize(cls.train_mean, cls.train_std),
             RandomHorizontalFlip(),
@@ -122,7 +122,7 @@ class Cifar10DataLoader:
     def load_test_data(
         cls, dir: storage.Location, mean: Sequence[float] = train_mean, std: Sequence[float] = train_std
     ) -> list[LabeledImage]:
-        """The test images, normalised as the training images are."""
+        """Returns the test images, normalised as the training images are."""
         return list(AugmentedImages(read_split(dir, TEST_FILES), [Normalize(mean, std)], seed=0))
 
 

@@ -1,4 +1,4 @@
-"""Encoded images to pixels, with Pillow."""
+"""Decodes images to pixels, with Pillow."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distnn.data.batch import RowError
-from distnn.data.transforms import Size, Transform, pair
+from distnn.data.transforms import Size, StockTransform, pair
 from distnn.data.values import scale_bytes
 from distnn.extras import require
 
@@ -18,10 +18,10 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 _MODES = {1: "L", 3: "RGB"}
 _GREY = np.array([[0.299], [0.587], [0.114]])
-_TIFF_BITS, _TIFF_PLANAR = 258, 284  # The numbers of these tags.
+_TIFF_BITS, _TIFF_PLANAR = 258, 284  # The TIFF tags BitsPerSample and PlanarConfiguration.
 
 
-class DecodeImage(Transform):
+class DecodeImage(StockTransform):
     """Turns a batch of encoded images (`bytes`) into float32 `(N, channels, H, W)` in [0, 1].
 
     Images are turned upright by their EXIF tag, laid over white where they are transparent, and converted to RGB, or
@@ -63,7 +63,7 @@ class DecodeImage(Transform):
 
 
 def decode(content: Any, channels: int = 3, size: tuple[int, int] | None = None) -> np.ndarray:
-    """One image as `(H, W, channels)`: uint8, or float32 in [0, 1] if it has more than 8 bits.
+    """Decodes one image to `(H, W, channels)`: uint8, or float32 in [0, 1] if it has more than 8 bits.
 
     The text of a ValueError completes the sentence "The image ...".
     """
@@ -96,7 +96,7 @@ def decode(content: Any, channels: int = 3, size: tuple[int, int] | None = None)
 
 
 def _deep_levels(image: Any, content: Any) -> np.ndarray | None:
-    """An upright `(H, W, bands)` in [0, 1] of an image of more than 8 bits, which Pillow would cut or clip to 8."""
+    """Reads an image of over 8 bits, which Pillow would cut to 8, as upright `(H, W, bands)` in [0, 1]. Else None."""
     arguments: Any = image.tile[0][3] if image.tile else ""
     layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
     bits = max(image.tag_v2.get(_TIFF_BITS, (1,))) if image.format == "TIFF" else 16
@@ -119,7 +119,7 @@ def _deep_levels(image: Any, content: Any) -> np.ndarray | None:
 
 
 def _reread(content: Any, layout: str) -> np.ndarray:
-    """The image's bytes, taken to be in that one of Pillow's raw modes."""
+    """Decodes the image again, as if its bytes were in Pillow's raw mode `layout`."""
     from PIL import Image
 
     image: Any = Image.open(io.BytesIO(content), formats=FORMATS)
@@ -137,7 +137,7 @@ def _upright(image: Any) -> np.ndarray:
 
 
 def _fit_levels(levels: np.ndarray, channels: int, size: tuple[int, int] | None) -> np.ndarray:
-    """What Pillow does to bytes in `decode`, for floats."""
+    """Applies transparency, the change to grey and resizing to floats, as `decode` has Pillow do for bytes."""
     from PIL import Image, ImageOps
 
     if levels.shape[2] % 2 == 0:

@@ -1,4 +1,4 @@
-"""Which files of a folder are images, and of which class."""
+"""Lists the images in a folder, and finds the class of each."""
 
 import logging
 import unicodedata
@@ -18,9 +18,9 @@ logger = logging.getLogger("distnn")
 
 
 class ImageFolder(NamedTuple):
-    """The images' locations, in sorted order. Without class folders, `labels` and `classes` are empty.
+    """Holds the images' locations, in sorted order. Without class folders, `labels` and `classes` are empty.
 
-    `settled` is False if nothing shows that training has numbered the classes alike.
+    `settled` is True if the classes are known to have the numbers that they have in training.
     """
 
     locations: list[str]
@@ -32,7 +32,7 @@ class ImageFolder(NamedTuple):
 def list_image_folder(
     folder: storage.Location, classes: Sequence[str] | None = None, skip_unread: bool = False
 ) -> ImageFolder:
-    """The images in `folder/class/...`, labelled by their place in `classes`.
+    """Lists the images in `folder/class/...`, labelled by their place in `classes`.
 
     By default these are the sorted subfolders. Those of a test folder follow the folder `train` that lies beside it.
     """
@@ -65,7 +65,7 @@ def list_image_folder(
 
 
 def _training_classes(folder: str, own: list[str]) -> list[str]:
-    """The classes of the training folder beside this split, and then this one's others. Empty if there is none."""
+    """Returns the classes of the training folder beside this split, then this one's others, or [] without one."""
     parent, name = storage.split(folder)
     if name in _TRAINING_NAMES:
         return own

@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and its relatives."""
+"""Reads the IDX files of MNIST and its relatives."""
 
 import gzip
 import math
@@ -22,7 +22,7 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def load_mnist(folder: storage.Location) -> tuple[Split, Split]:
-    """`(x, y), (x_test, y_test)` from the four IDX files of MNIST, Fashion-MNIST or the like, gzipped or not.
+    """Returns `(x, y), (x_test, y_test)` from the four IDX files of MNIST, Fashion-MNIST or the like, gzipped or not.
 
     Images are float32 `(N, 1, H, W)` in [0, 1], and labels are int64 `(N,)`. The files may lie in a subfolder, as
     torchvision and Kaggle leave them.
@@ -71,14 +71,14 @@ def _find(folder: storage.Location, split: str, kind: str) -> str:
 
 
 def _data_set(name: str, pattern: re.Pattern[str]) -> tuple[str, ...]:
-    """What tells one data set from another. Unpacking a file, beside itself or into a folder of its name, does not."""
+    """Returns a key for the data set that a file belongs to. An unpacked copy, even in a subfolder, has the same."""
     *folders, file = name.split("/")
     prefix = pattern.sub(r"\1", file)
     return (*(part for part in folders if not pattern.fullmatch(part)), prefix.lower())
 
 
 def read_idx(path: storage.Location) -> np.ndarray:
-    """The array in an IDX file. Gzip is told by the content, as browsers unpack files and keep their names."""
+    """Reads an IDX file. Gzip is recognised by the content, as browsers unpack files and keep their names."""
     path = storage.without_credentials(path)
     with storage.open_file(path) as file:
         gzipped = file.read(2) == b"\x1f\x8b"
@@ -104,7 +104,7 @@ def _parse(stream: Any, path: storage.Location) -> np.ndarray:
     if not 0 < expected <= MAX_IDX_BYTES:
         raise ValueError(f"'{path}' declares the shape {shape}, but an IDX file must hold from 1 byte to 8 GiB.")
 
-    # Memory follows the bytes that arrive, never what the header claims.
+    # The header may be wrong, so memory is taken only for the bytes that arrive.
     content = bytearray()
     while len(content) < expected and (chunk := stream.read(min(_CHUNK_BYTES, expected - len(content)))):
         content += chunk

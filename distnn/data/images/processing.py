@@ -1,4 +1,4 @@
-"""Analytics Zoo's ImageProcessing: the batch transforms, applied to one labelled BGR or grey image at a time."""
+"""Applies the batch transforms to one labelled BGR or grey image at a time, as Analytics Zoo's ImageProcessing does."""
 
 import struct
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ SIZE_HEADER = struct.Struct(">ii")  # Width, then height.
 
 @dataclass
 class ByteRecord:
-    """An image's raw bytes and its 0-based label."""
+    """Holds an image's raw bytes and its 0-based label."""
 
     data: bytes
     label: int
@@ -24,19 +24,19 @@ class ByteRecord:
 
 @dataclass(eq=False)
 class LabeledImage:
-    """Float32 pixels, `(H, W, 3)` in B, G, R order or `(H, W)` for grey, and a 0-based label."""
+    """Holds float32 pixels, `(H, W, 3)` in B, G, R order or `(H, W)` for grey, and a 0-based label."""
 
     pixels: np.ndarray
     label: int
 
 
 def as_batch(pixels: np.ndarray) -> np.ndarray:
-    """A view of one image's pixels as a batch of one: `(1, 3, H, W)` in R, G, B order, or `(1, H, W)`."""
+    """Returns a view of one image as a batch of one: `(1, 3, H, W)` in R, G, B order, or `(1, H, W)`."""
     return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)[None, ::-1]
 
 
 def as_bgr(images: np.ndarray) -> np.ndarray:
-    """A copy of `(N, 3, H, W)` RGB images as `(N, H, W, 3)` BGR."""
+    """Returns a copy of `(N, 3, H, W)` RGB images as `(N, H, W, 3)` BGR."""
     return images[:, ::-1].transpose(0, 2, 3, 1).copy()
 
 
@@ -66,14 +66,14 @@ def bytes_to_grey_image(record: ByteRecord, row: int, col: int) -> LabeledImage:
 
 
 def bgr_img_normalize(img: LabeledImage, mean: Sequence[float], std: Sequence[float]) -> LabeledImage:
-    """`(x - mean) / std` in place. `mean` and `std` are in R, G, B order."""
+    """Computes `(x - mean) / std` in place. `mean` and `std` are in R, G, B order."""
     view = as_batch(_bgr(img))
     view[...] = Normalize(mean, std)(view)
     return img
 
 
 def grey_img_normalize(img: LabeledImage, mean: float, std: float) -> LabeledImage:
-    """`(x - mean) / std` in place."""
+    """Computes `(x - mean) / std` in place."""
     view = as_batch(_grey(img))
     view[...] = Normalize(float(mean), float(std))(view)
     return img
@@ -91,18 +91,18 @@ def h_flip(img: LabeledImage, threshold: float = 0.0, rng: np.random.Generator |
 def bgr_image_random_crop(
     img: LabeledImage, crop_width: int, crop_height: int, padding: int = 0, rng: np.random.Generator | None = None
 ) -> LabeledImage:
-    """A new image: a random window of `img` after zero padding. Without `rng`, it follows `distnn.manual_seed`."""
+    """Returns a copy of a random window of `img` after zero padding. Without `rng`, it follows `distnn.manual_seed`."""
     window = RandomCrop((crop_height, crop_width), padding)(as_batch(_bgr(img)), rng or generator())
     return LabeledImage(as_bgr(window)[0], img.label)
 
 
 def labeled_bgr_image_to_mini_batch(imgs: Sequence[LabeledImage]) -> MiniBatch:
-    """Features `(N, 3, H, W)` in R, G, B order, and int64 labels `(N,)`."""
+    """Returns a batch with features `(N, 3, H, W)` in R, G, B order, and int64 labels `(N,)`."""
     return _mini_batch([_bgr(img) for img in imgs], [img.label for img in imgs])
 
 
 def labeled_grey_image_to_mini_batch(imgs: Sequence[LabeledImage]) -> MiniBatch:
-    """Features `(N, H, W)`, and int64 labels `(N,)`."""
+    """Returns a batch with features `(N, H, W)`, and int64 labels `(N,)`."""
     return _mini_batch([_grey(img) for img in imgs], [img.label for img in imgs])
 
 

@@ -1,12 +1,7 @@
-"""From any input to one shard for each replica, kept on the executors' disks.
+"""Turns any input into one shard for each replica, kept on the executors' disks.
 
 Data on the cluster takes two jobs. The first checks and keys the rows and shuffles them into key ranges; the second
 sorts each range and shuffles the rows on to their replicas. The driver sees only counts.
-
-Sending large objects to chosen partitions, at the cost of one pickling and no more.
-
-`RDD.partitionBy` would hold whole lists of them in memory, and could not follow `mapInArrow` without a second Python
-stage. So this calls the same JVM classes as it does, which take byte strings that alternate: a partition, an object.
 """
 
 from __future__ import annotations
@@ -29,38 +24,45 @@ from pyspark.sql.types import BinaryType, StructType
 
 from distnn.data.byte_source import RecordFile
 from distnn.data.columns import DataError, plain_errors
-from distnn.data.ranking import SORT_BYTES, KeyCounts, deal, deal_range
+from distnn.data.ranking import SORT_BYTES, KeyCounts, round_robin, sort_range
 from distnn.data.readers import InputShape, LocalRows, pack_records, pack_samples, read_rows, record_files
 from distnn.data.shards import Piece
 from distnn.data.summary import Packed, Summary, finish
 from distnn.spark.columns import EncodedFrame, Selection, columns_of
 
-Addressed = Iterable[tuple[int, Any]]
+Addressed = Iterable[tuple[int, Any]]  # Elements, each after the number of the partition that it goes to.
+Reader = Callable[..., Iterable[Packed]]  # Packs a partition's elements. The keyword `source` names them for errors.
 
-_PARTITIONER_ID = 0x64697374  # The same for all, so that a union of two results keeps their partitions.
+_PARTITIONER_ID = 0x64697374  # All shuffles share it, so that a union of two results keeps their partitions.
 _RECORD = StructType().add("record", BinaryType())
 
 
-class Shuffles:
-    """Makes shuffles, and deletes their files on request, where Spark would wait for a garbage collection."""
+class _Shuffles:
+    """Sends large objects to chosen partitions, and pickles each only once.
+
+    `RDD.partitionBy` would hold whole lists of them in memory, and could not follow `mapInArrow` without a second
+    Python stage. So this calls the JVM classes behind it, which take byte strings that alternate: a partition, an
+    object.
+    """
 
     def __init__(self, context: SparkContext) -> None:
         self._context: Any = context
         self._ids: list[int] = []
 
     def from_rdd(self, rdd: RDD, address: Callable[[int, Iterable[Any]], Addressed], partitions: int) -> RDD:
-        """Deliver what `address(index, elements)` makes of each partition. The order of arrival is not fixed."""
+        """Shuffles what `address(index, elements)` makes of each partition. The order of arrival is not fixed."""
         records: Any = rdd.mapPartitionsWithIndex(lambda index, elements: _records(address(index, elements)))
         records._bypass_serializer = True
         return self._deliver(records._jrdd, partitions)
 
     def from_frame(self, df: DataFrame, address: Callable[[Iterable[Any]], Addressed], partitions: int) -> RDD:
-        """The same, from the Arrow batches of each partition of a DataFrame."""
+        """Shuffles what `address(batches)` makes of the Arrow batches of each partition."""
         records: Any = df.mapInArrow(lambda batches: map(_one_cell, _records(address(batches))), _RECORD)
         as_bytes = getattr(records._jdf, "as")(self._context._jvm.org.apache.spark.sql.Encoders.BINARY())
         return self._deliver(as_bytes.toJavaRDD(), partitions)
 
     def delete(self) -> None:
+        """Deletes the shuffles' files now, where Spark would wait for a garbage collection."""
         cleaner = self._context._jsc.sc().cleaner()
         while self._ids and cleaner.isDefined():
             cleaner.get().doCleanupShuffle(self._ids.pop(), False)
@@ -71,11 +73,6 @@ class Shuffles:
         shuffled = pairs.partitionBy(jvm.PythonPartitioner(partitions, _PARTITIONER_ID))
         self._ids.append(shuffled.rdd().dependencies().head().shuffleId())
         return RDD(jvm.PythonRDD.valueOfPair(shuffled), self._context, AutoBatchedSerializer(CPickleSerializer()))
-
-
-def materialize(rdd: Any) -> None:
-    """Compute every partition, without passing any through Python."""
-    rdd._jrdd.count()
 
 
 def _records(addressed: Addressed) -> Iterator[bytes]:
@@ -89,12 +86,9 @@ def _one_cell(record: bytes) -> pa.RecordBatch:
     return pa.record_batch([pa.Array.from_buffers(pa.binary(), 1, buffers)], names=["record"])
 
 
-Reader = Callable[..., Iterable[Packed]]  # From a partition's elements, and `source`, its name for errors.
-
-
 @dataclass(frozen=True)
 class ShardedRows:
-    """`rdd` has the `Piece`s of replica `i`, at least one, in partition `i`. A `ShardLoader` makes shards of them.
+    """Holds a sharded data set. Partition `i` of `rdd` has the `Piece`s of replica `i`, and at least one.
 
     The union of two such RDDs, for the same number of replicas, has both shards of replica `i` in its partition `i`.
     """
@@ -105,7 +99,7 @@ class ShardedRows:
     _cleanup: ExitStack
 
     def release(self) -> None:
-        """Free the executors' disks."""
+        """Frees the executors' disks."""
         self._cleanup.close()
 
 
@@ -126,7 +120,7 @@ def ingest(
         roles = selection.roles_in(data)
         data = EncodedFrame(data, roles.names, roles.pack)
     context = spark.sparkContext
-    sharder = _Sharder(context, Shuffles(context), replicas, name)
+    sharder = _Sharder(context, _Shuffles(context), replicas, name)
     with ExitStack() as cleanup, plain_errors(name):
         cleanup.callback(sharder.shuffles.delete)
         if isinstance(data, EncodedFrame):
@@ -138,22 +132,22 @@ def ingest(
         else:
             summary, pieces = sharder.from_driver(read_rows(data, name, input_shape))
         cleanup.callback(pieces.persist(StorageLevel.DISK_ONLY).unpersist)
-        materialize(pieces)
+        pieces._jrdd.count()  # Computes every partition, without passing any through Python.
         return ShardedRows(pieces, summary, replicas, cleanup.pop_all())
 
 
 def spill_folder() -> str | None:
-    """In a task, the executor's own scratch folder, which is often far larger than /tmp."""
+    """Returns the executor's own scratch folder, which is often far larger than /tmp."""
     folders = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
     return folders[os.getpid() % len(folders)] or None
 
 
 @dataclass(frozen=True)
 class _Sharder:
-    """There are as many key ranges as replicas. The first shuffle has one more partition, for the surveys."""
+    """Runs the shuffles. The first has a partition for each replica's key range, and a last one for the counts."""
 
     context: Any
-    shuffles: Shuffles
+    shuffles: _Shuffles
     replicas: int
     name: str
 
@@ -180,7 +174,7 @@ class _Sharder:
         return self.from_rdd(self.context.parallelize(list(map(range, ends, ends[1:])), self.replicas), read)
 
     def from_driver(self, rows: LocalRows) -> tuple[Summary, RDD]:
-        """Rows that the driver holds are ranked there, and need only the second shuffle."""
+        """Shards rows that the driver has ranked itself, which need only the second shuffle."""
         size, heap = rows.block.nbytes, self.context._jvm.Runtime.getRuntime().maxMemory()
         if size > heap // 2:
             raise ValueError(
@@ -189,7 +183,7 @@ class _Sharder:
             )
         step = rows.block.rows_in(SORT_BYTES)
         groups = [
-            list(deal(self.name, rows.block, rows.order[rank : rank + step], rank, self.replicas))
+            list(round_robin(self.name, rows.block, rows.order[rank : rank + step], rank, self.replicas))
             for rank in range(0, len(rows.order), step)
         ]
         groups[0] += [Piece(self.name, replica) for replica in range(self.replicas)]
@@ -198,42 +192,45 @@ class _Sharder:
         return rows.summary, pieces
 
     def _rank(self, ranges: RDD) -> tuple[Summary, RDD]:
-        [survey] = self.context.runJob(ranges, _add_surveys, [self.replicas])
-        if isinstance(survey, DataError):
-            raise survey
-        survey.summary = finish(survey.summary, self.name)
-        return survey.summary, self.shuffles.from_rdd(ranges, partial(_deal, survey, self.replicas), self.replicas)
+        [counts] = self.context.runJob(ranges, _add_counts, [self.replicas])
+        if isinstance(counts, DataError):
+            raise counts
+        counts.summary = finish(counts.summary, self.name)
+        return counts.summary, self.shuffles.from_rdd(ranges, partial(_sort, counts, self.replicas), self.replicas)
 
 
 def _scatter(read: Reader, ranges: int, name: str, elements: Iterable[Any]) -> Addressed:
-    """A fault in the rows travels in the survey's place, so that Spark neither retries it nor wraps it in a trace."""
-    task, survey = TaskContext.get(), KeyCounts()
+    """Yields the rows by key range, then their counts.
+
+    A `DataError` travels in place of the counts, so that Spark neither retries it nor wraps it in a traceback.
+    """
+    task, counts = TaskContext.get(), KeyCounts()
     source = f"partition {task.partitionId() if task else 0} of the {name} data"
     try:
-        yield from survey.scatter(read(elements, source=source), ranges)
+        yield from counts.scatter(read(elements, source=source), ranges)
     except DataError as error:
         yield ranges, error
     else:
-        yield ranges, survey
+        yield ranges, counts
 
 
-def _add_surveys(surveys: Iterable[KeyCounts | DataError]) -> list[KeyCounts | DataError]:
+def _add_counts(partial_counts: Iterable[KeyCounts | DataError]) -> list[KeyCounts | DataError]:
     total, errors = KeyCounts(), []
-    for survey in surveys:
+    for counts in partial_counts:
         try:
-            if isinstance(survey, DataError):
-                raise survey
-            total.merge(survey)
+            if isinstance(counts, DataError):
+                raise counts
+            total.merge(counts)
         except DataError as error:
             errors.append(error)
     return [min(errors, key=str) if errors else total]
 
 
-def _deal(survey: KeyCounts, replicas: int, index: int, elements: Iterable[Any]) -> Addressed:
+def _sort(counts: KeyCounts, replicas: int, index: int, elements: Iterable[Any]) -> Addressed:
     if index == replicas:
         list(elements)  # A worker that leaves input unread is not reused.
         return ()
-    return _by_replica(deal_range(elements, index, replicas, survey, replicas, spill_folder()))
+    return _by_replica(sort_range(elements, index, replicas, counts, replicas, spill_folder()))
 
 
 def _by_replica(pieces: Iterable[Piece]) -> Addressed:
