@@ -1,1 +1,1 @@
-"""The hot loops: arrays in, arrays out. `reference` defines the answers, and the numba kernels make them fast."""
+"""The hot loops, which take and return arrays. Each has a NumPy version that defines it, and a fast one in numba."""

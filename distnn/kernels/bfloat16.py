@@ -1,4 +1,4 @@
-"""bfloat16, the top half of a float32, held in uint16 arrays."""
+"""Converts float32 to and from bfloat16, which is its top 16 bits and is held in uint16 arrays."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from distnn.kernels.jit import kernel
 
 
 def compress(values: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Round to nearest, ties to even. NaN stays NaN."""
+    """Rounds to nearest, with ties to even. NaN stays NaN."""
     _compress(values.view(np.uint32), out)
     return out
 

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 
 def normalize(images: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """`(images - mean) / std` in float32, with one mean and deviation per channel (axis 1) or one for all."""
+    """Returns `(images - mean) / std` in float32, with one mean and deviation per channel (axis 1) or one for all."""
     per_channel = (-1,) + (1,) * (images.ndim - 2)
     result = np.subtract(images, mean.reshape(per_channel), dtype=np.float32)
     result /= std.reshape(per_channel)
@@ -15,14 +15,14 @@ def normalize(images: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarr
 
 
 def mirror(images: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """A copy in which the images where `chosen` is true are mirrored left to right."""
+    """Returns a copy in which the images where `chosen` is true are mirrored left to right."""
     result = images.copy()
     result[chosen] = images[chosen, ..., ::-1]
     return result
 
 
 def pad(images: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """The images with zeros added above and below, and on both sides."""
+    """Returns the images with zeros added above and below, and on both sides."""
     if rows == columns == 0:
         return images
     *leading, height, width = images.shape
@@ -32,13 +32,13 @@ def pad(images: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 
 def crop(images: np.ndarray, tops: np.ndarray, lefts: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """A copy of one window of each image, from that image's own origin."""
+    """Copies one window of `size` out of each image, starting at that image's entry in `tops` and `lefts`."""
     windows = sliding_window_view(images, size, axis=(-2, -1))
     return windows[np.arange(len(images)), ..., tops, lefts, :, :]
 
 
 def resize(images: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear resampling to float32 that averages when it shrinks, as Pillow's and PyTorch's `antialias` do."""
+    """Resamples bilinearly to float32. It averages when it shrinks, as Pillow and PyTorch's `antialias` do."""
     return _resample(_resample(images.astype(np.float32, copy=False), size[0], axis=-2), size[1], axis=-1)
 
 
@@ -58,7 +58,7 @@ def _resample(images: np.ndarray, length: int, axis: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _taps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """For a triangle filter, the source pixel and the weight of each tap, as two `(taps, new)` arrays."""
+    """Returns the source pixel and the weight of each tap of a triangle filter, as two (taps, new) arrays."""
     radius = max(old / new, 1.0)
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     sources = np.floor(centres - radius).astype(np.intp) + 1 + np.arange(int(np.ceil(2 * radius)))[:, None]

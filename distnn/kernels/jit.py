@@ -1,7 +1,7 @@
 """Compiles kernels with numba, once per host and version.
 
-numba's own cache is keyed by the source file's path, which Spark changes for every application, and its index file can
-pair a key with another's code when two workers write at once. Ours is one file per kernel, named by its content.
+numba's own cache does not serve. It is keyed by the source file's path, which Spark changes for every application, and
+its index can get corrupted when two workers write at once. This cache has one file per kernel, named by a digest.
 """
 
 import functools
@@ -11,7 +11,7 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -26,30 +26,30 @@ _OPTIONS: Any = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` on first use. It releases the GIL, checks no bounds, and may close over integers only."""
-    dispatcher = numba.njit(**_OPTIONS, nogil=True)(_named_apart(function))
+    """Compiles `function` on first use. It releases the GIL, checks no bounds, and may close over integers only."""
+    dispatcher = numba.njit(**_OPTIONS, nogil=True)(_with_unique_name(function))
     dispatcher._cache = _KernelCache(function)
     return dispatcher
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` into the kernels that call it."""
-    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(_named_apart(function))  # type: ignore[call-overload]
+    """Compiles `function` into the kernels that call it."""
+    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(_with_unique_name(function))  # type: ignore[call-overload]
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that kernels call, given by `definition(context, *argument types) -> (signature, code generator)`."""
+    """Makes a function for kernels to call, from `definition(context, *types) -> (signature, code generator)`."""
     return numba.extending.intrinsic(prefer_literal=True)(definition)
 
 
 def cache_folder() -> Path:
-    """Where compiled kernels are kept: $DISTNN_CACHE_DIR, or distnn in the user's cache folder."""
+    """Returns where compiled kernels are kept: $DISTNN_CACHE_DIR, or `distnn` in the user's cache folder."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("DISTNN_CACHE_DIR") or os.path.join(user_cache, "distnn"))
 
 
-def _named_apart(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Variants of one closure need distinct names, for their cache files and for their symbols once loaded."""
+def _with_unique_name(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds a closure's values to its name, because its variants need distinct cache files and symbols."""
     function.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in function.__closure__ or ())
     return function
 
@@ -67,7 +67,7 @@ class _KernelCache(caching.NullCache):
         if hashlib.sha256(payload).digest() != checksum:
             _announce_compiling()
             return None
-        rtsys.initialize(context)  # All that loaded code needs. numba's own cache loads its whole compiler here.
+        rtsys.initialize(context)  # Loaded code needs only this, so numba's slow compiler is not loaded.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
@@ -87,9 +87,18 @@ class _KernelCache(caching.NullCache):
 
 @functools.cache
 def _version() -> str:
-    """A digest of everything that compiled code depends on, apart from the CPU."""
-    sources = sorted(file.read_bytes() for file in resources.files(__package__).iterdir() if file.name.endswith(".py"))
+    """Returns a digest of everything that compiled code depends on, apart from the CPU."""
+    sources = sorted(_sources(resources.files(__package__)))
     return hashlib.sha256(repr((sources, numba.__version__, sys.version)).encode()).hexdigest()[:16]
+
+
+def _sources(folder: Any) -> Iterator[bytes]:
+    """Yields the content of every Python file in and below `folder`, which may be inside a zip."""
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _sources(entry)
+        elif entry.name.endswith(".py"):
+            yield entry.read_bytes()
 
 
 @functools.cache

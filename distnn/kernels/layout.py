@@ -1,4 +1,4 @@
-"""Memory orders. An array always has its logical shape; a kernel asks for the order that it needs.
+"""Converts between memory orders. An array always has its logical shape, and a kernel asks for the order it needs.
 
 An activation stays in one kernel's order until another needs a different one, so most requests copy nothing.
 """
@@ -23,13 +23,13 @@ def is_in_order(array: Array, order: Order) -> bool:
 
 
 def image_order(x: Array) -> Order:
-    """The order in which to work on (N, C, H, W) when either will do: the one it has, or else the wider."""
+    """Picks an order for (N, C, H, W) where either works: its own if that fills vectors, else the longer axis last."""
     wider, narrower = (CHANNELS_LAST, BATCH_LAST) if x.shape[1] >= x.shape[0] else (BATCH_LAST, CHANNELS_LAST)
     return narrower if x.shape[narrower[-1]] >= LANES // 2 and is_in_order(x, narrower) else wider
 
 
 def memory_of(array: Array, order: Order) -> Array:
-    """The float32 values of `array`, flat and in `order`: its own memory if that is how it lies, else a copy."""
+    """Returns the values of `array` as flat float32 in `order`. It copies them only if they are not stored so."""
     permuted = array.transpose(order)
     if permuted.flags.c_contiguous and permuted.dtype == FLOAT:
         return permuted.ravel()
@@ -39,7 +39,7 @@ def memory_of(array: Array, order: Order) -> Array:
 
 
 def in_order(array: Array, order: Order) -> Array:
-    """`array` itself if it lies in `order` or is not float32, else a copy that does."""
+    """Returns `array` itself if it is stored in `order` or is not float32, and otherwise a copy in that order."""
     if array.dtype != FLOAT or is_in_order(array, order):
         return array
     copy, memory = allocate(array.shape, order)
@@ -48,7 +48,7 @@ def in_order(array: Array, order: Order) -> Array:
 
 
 def zero_padded(array: Array, shape: tuple[int, ...], order: Order, at: tuple[int, int] = (0, 0)) -> Array:
-    """`array` enlarged with zeros along its first two axes, in which it then starts `at`."""
+    """Pads `array` with zeros along its first two axes to `shape`. Its values start at the indices `at`."""
     if array.shape == shape:
         return array
     padded = allocate(shape, order)[0] if array.dtype == FLOAT else np.empty(shape, array.dtype)
@@ -58,7 +58,7 @@ def zero_padded(array: Array, shape: tuple[int, ...], order: Order, at: tuple[in
 
 
 def _copy_into(memory: Array, array: Array) -> None:
-    """Write `array` to flat `memory` in C order."""
+    """Writes `array` to flat `memory` in C order."""
     plan = _transposition(array.shape, array.strides) if array.dtype == FLOAT else None
     if plan is None:
         memory.reshape(array.shape)[...] = array
@@ -67,14 +67,14 @@ def _copy_into(memory: Array, array: Array) -> None:
 
 
 def allocate(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
-    """A new array in `order`, and its flat memory."""
+    """Returns a new array in `order`, and its flat memory."""
     permuted_shape, inverse = _permuted(shape, order)
     permuted = empty(permuted_shape)
     return permuted.transpose(inverse), permuted.ravel()
 
 
 def strides_in(shape: tuple[int, ...], order: Order) -> list[int]:
-    """The step, in elements, along each logical axis of an array that lies in `order`."""
+    """Returns the stride, in elements, of each logical axis of an array that is stored in `order`."""
     return [math.prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))]
 
 
@@ -85,7 +85,7 @@ def _permuted(shape: tuple[int, ...], order: Order) -> tuple[tuple[int, ...], Or
 
 @functools.lru_cache(1024)
 def _transposition(shape: tuple[int, ...], byte_strides: tuple[int, ...]) -> tuple[int, ...] | None:
-    """See a copy to C order as a stack of matrix transpositions, if it is one and its source has no gaps."""
+    """Describes a copy to C order as a stack of matrix transpositions, or returns None if it is not one."""
     axes: list[tuple[int, int, int]] = []  # Length, source stride and target stride, with neighbours merged.
     for axis in reversed(range(len(shape))):
         length, stride = shape[axis], byte_strides[axis] // FLOAT.itemsize
@@ -132,5 +132,5 @@ def _transpose(
 
 
 def as_float(array: Array) -> Array:
-    """Floats as they are, and integers or booleans as float32."""
+    """Returns floats as they are, and converts integers and booleans to float32."""
     return array if array.dtype.kind == "f" else array.astype(np.float32)

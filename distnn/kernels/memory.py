@@ -1,4 +1,4 @@
-"""Aligned float32 buffers, recycled from step to step: fresh memory costs a page fault every 4 KiB."""
+"""Allocates aligned float32 buffers, and reuses them between steps, as fresh memory costs a page fault per 4 KiB."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ def _aligned(size: int) -> Array:
 
 @functools.lru_cache(4096)
 def _size_class(size: int) -> int:
-    """Eight sizes per power of two bound a pool when shapes vary, and waste at most an eighth."""
+    """Rounds up to one of eight sizes per power of two. That bounds a pool, and wastes at most an eighth."""
     step = 1 << max(int(size).bit_length() - 4, 6)
     return -(-size // step) * step
 
@@ -39,7 +39,7 @@ def _first_unviewed(blocks: list[Array], references: int) -> Array | None:
     return None
 
 
-# What that loop counts for a block without views, which depends on the version of Python.
+# The reference count that this loop sees for a block without views. It depends on the version of Python.
 _UNVIEWED = next(count for count in range(1, 9) if _first_unviewed([np.empty(0)], count) is not None)
 
 
@@ -54,22 +54,22 @@ _active = _Active()
 class _Arenas:
     """Cuts blocks from a few large allocations, which NumPy asks the system to back with huge pages.
 
-    A block takes the first gap that holds it, and its place is free again once it is gone.
+    A block takes the first gap that is large enough, and frees it when the block is garbage collected.
     """
 
     def __init__(self) -> None:
         self._arenas: list[tuple[memoryview, list[tuple[int, int, weakref.ref]]]] = []
 
     def cut(self, size: int) -> Array:
-        for memory, lent in self._arenas:
-            lent[:] = [entry for entry in lent if entry[2]() is not None]
+        for memory, taken in self._arenas:
+            taken[:] = [entry for entry in taken if entry[2]() is not None]
             start = 0
-            for index, (begins, ends, _) in enumerate([*lent, (len(memory), 0, None)]):
+            for index, (begins, ends, _) in enumerate([*taken, (len(memory), 0, None)]):
                 if begins - start >= size:
                     # Made through a memoryview, a block is the base of its own views, rather than the arena.
                     block = np.frombuffer(memory[start : start + size], FLOAT)
                     # The margin starts blocks that a kernel streams side by side in different cache sets.
-                    lent.insert(index, (start, start + (size // _LINE + 5) * _LINE, weakref.ref(block)))
+                    taken.insert(index, (start, start + (size // _LINE + 5) * _LINE, weakref.ref(block)))
                     return block
                 start = ends
         self._arenas.append((_aligned(max(size, _ARENA_FLOATS)).data, []))
@@ -77,7 +77,7 @@ class _Arenas:
 
 
 class Pool:
-    """While open, serves this thread's `empty` calls from memory that no array views any longer.
+    """Serves this thread's calls of `empty`, in a `with` block, from memory that no array views any longer.
 
     Every view holds a reference to its block, so memory is never handed out while anyone can still see it. Large blocks
     are cut anew each time, so that all sizes share one space. Small ones are kept by size, which is quicker.
@@ -108,13 +108,13 @@ class Pool:
 
 
 def empty(shape: Sequence[int]) -> Array:
-    """An uninitialised, C-contiguous float32 array that starts on a cache line."""
+    """Returns an uninitialised, C-contiguous float32 array that starts on a cache line."""
     size, pools = math.prod(shape), _active.pools
     return np.ndarray(shape, FLOAT, pools[-1].take(size) if pools else _aligned(size))
 
 
 def axis_order(array: Array) -> tuple[int, ...]:
-    """The axes from outermost to innermost in memory."""
+    """Returns the axes from outermost to innermost in memory."""
     return _order_of(array.strides)
 
 
@@ -124,12 +124,12 @@ def _order_of(strides: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def arranged(memory: Array, shape: Sequence[int], order: Sequence[int]) -> Array:
-    """View flat `memory` as `shape`, with the axes lying in it in `order`."""
+    """Views flat `memory` as an array of `shape`, whose axes are laid out in `order`."""
     return memory.reshape([shape[axis] for axis in order]).transpose(sorted(range(len(order)), key=order.__getitem__))
 
 
 def empty_like(array: Array) -> Array:
-    """An uninitialised array with the shape, type and memory order of `array`."""
+    """Returns an uninitialised array with the shape, type and memory order of `array`."""
     if array.dtype != FLOAT:
         return np.empty_like(array)
     if array.flags.c_contiguous:
@@ -138,7 +138,7 @@ def empty_like(array: Array) -> Array:
 
 
 class Scratch:
-    """A convolution's working memory: one buffer for what it makes of its input, and one for its gradients.
+    """A convolution's working memory: one buffer for its transformed input, and one for its gradients.
 
     Both grow to the largest need and keep nothing between calls, so the layers that one thread runs can share a pair.
     """

@@ -1,4 +1,4 @@
-"""A matrix product for other kernels to call, whose right operand is used so often that it pays to lay it out first.
+"""A matrix product for other kernels to call. Its right operand is reused, so it is packed into panels beforehand.
 
 It reads no tables and packs nothing as it goes, which makes it a fifth faster than `Product` on a recurrence's shapes.
 """
@@ -6,7 +6,7 @@ It reads no tables and packs nothing as it goes, which makes it a fifth faster t
 from distnn.kernels.jit import inline, kernel
 from distnn.kernels.layout import memory_of
 from distnn.kernels.memory import Array, empty
-from distnn.kernels.tiles import add_outer_product
+from distnn.kernels.product import add_outer_product
 from distnn.kernels.vectors import (
     LANES,
     REGISTERS,
@@ -29,7 +29,7 @@ _ROW_BLOCK = 64  # These rows of a stay in cache while all the panels pass.
 
 
 def in_panels(b: Array) -> Array:
-    """A (depth, columns) matrix as (panels, depth, PANEL), with zeros after the last column."""
+    """Packs a (depth, columns) matrix as (panels, depth, PANEL), with zeros after the last column."""
     panels = empty((-(-b.shape[1] // PANEL), len(b), PANEL))
     _pack(memory_of(b, (0, 1)).reshape(b.shape), panels)
     return panels
@@ -48,14 +48,14 @@ def _pack(b: Array, panels: Array) -> None:
 
 @kernel
 def multiply_matrices(a: Array, panels: Array, c: Array, adds: bool) -> None:
-    """`multiply_panels`, for any number of rows."""
+    """Runs `multiply_panels` on any number of rows, one block at a time."""
     for top in range(0, len(a), _ROW_BLOCK):
         multiply_panels(a[top : top + _ROW_BLOCK], panels, c[top : top + _ROW_BLOCK], adds)
 
 
 @inline
 def multiply_panels(a: Array, panels: Array, c: Array, adds: bool) -> None:
-    """`c = a @ b`, or `c += a @ b`, for C-contiguous matrices. A row of `c` has the same bits among any others."""
+    """Computes `c = a @ b` or `c += a @ b` for C-contiguous matrices. No row's rounding depends on other rows."""
     (rows, depth), columns = a.shape, c.shape[1]
     sums, factors, a_rows = local(splat(0.0), _SUMS), local(splat(0.0), 2), local(pointer(a), _HEIGHT)
     for left in range(0, columns, PANEL):

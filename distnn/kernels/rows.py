@@ -1,4 +1,4 @@
-"""A few rows of a large table: the gradient of a look-up."""
+"""Holds and moves a few rows of a large table, such as the gradient of a sparse embedding."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Rows:
 
     @classmethod
     def summed(cls, ids: Array, values: Array) -> Rows:
-        """From ids in any order. The values of a repeated one are added in the order given."""
+        """Makes rows from ids in any order. The values of a repeated id are added in the order given."""
         rows = cls.empty(*values.shape)
         count = _sum_in_order(ids, values, ids.argsort(kind="stable"), rows.ids, rows.values)
         return cls(rows.ids[:count], rows.values[:count])
@@ -35,7 +35,7 @@ class Rows:
 
 @kernel
 def add_rows(table: Array, ids: Array, rows: Array) -> None:
-    """`np.add.at(table, ids, rows)`, for ids that are known to be in range."""
+    """Does `np.add.at(table, ids, rows)`, for ids that are known to be in range."""
     for i in range(len(ids)):
         target, row = table[ids[i]], rows[i]
         for j in range(len(row)):
@@ -54,7 +54,7 @@ def take_rows(buffers: Array, start: int, ids: Array, width: int, out: Array) ->
 
 @kernel
 def put_rows(buffers: Array, start: int, ids: Array, width: int, packed: Array) -> None:
-    """The way back from `take_rows`."""
+    """Writes rows that `take_rows` packed back to their places."""
     for k in range(len(buffers)):
         for i in range(len(ids)):
             source, target = packed[k, i * width :], buffers[k, start + ids[i] * width :]

@@ -1,4 +1,4 @@
-"""Order statistics, in place."""
+"""Finds the k-th largest value of a list or an array, in place."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ NO_THRESHOLD = 2**63 - 1
 
 
 def kth_largest(arr: Any, l: int, r: int, k: int) -> Any:
-    """The k-th largest of `arr[l..r]`, a list or an array, in linear time.
+    """Returns the k-th largest of `arr[l..r]`, a list or an array, in linear time.
 
     `r` is inclusive, `k=1` is the maximum and duplicates count. `k=0` gives `2**63 - 1`, a threshold that nothing
     passes. The range is reordered in place, with its k largest values first.

@@ -34,11 +34,12 @@ class SparseRows:
 
     def toarray(self) -> Array:
         dense = np.zeros(self.shape, FLOAT)
-        np.add.at(dense, self._entries()[:2], self._entries()[2])
+        rows, columns, values = self._entries()
+        np.add.at(dense, (rows, columns), values)
         return dense
 
     def _entries(self) -> tuple[Array, Array, Array]:
-        """The row, column and value of every entry, checked, as the kernels check no bounds."""
+        """Returns the row, column and value of every entry. It checks them, because the kernels do not."""
         entries = slice(self.offsets[0], self.offsets[-1])
         rows = np.repeat(np.arange(len(self)), np.diff(self.offsets))
         columns, values = self.indices[entries].astype(np.int64), self.values[entries].astype(FLOAT)
@@ -50,7 +51,7 @@ class SparseRows:
 
 
 def sparse_linear(x: SparseRows, weight: Array) -> Array:
-    """`x @ weight.T`."""
+    """Returns `x @ weight.T`."""
     output = empty((len(x), len(weight)))
     output.fill(0)
     _gather_columns(*x._entries(), weight.astype(FLOAT, copy=False), output)
@@ -58,7 +59,7 @@ def sparse_linear(x: SparseRows, weight: Array) -> Array:
 
 
 def sparse_linear_weight_gradient(x: SparseRows, gradient: Array, out: Array) -> Array:
-    """`gradient.T @ x`, written to `out`."""
+    """Writes `gradient.T @ x` to `out`, and returns it."""
     out.fill(0)
     _scatter_columns(*x._entries(), np.ascontiguousarray(gradient, FLOAT), out)
     return out

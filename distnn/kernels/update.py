@@ -2,7 +2,7 @@
 
 A rule is `rule(w, g, state, *coefficients) -> new w`, and may assign to `state[0]`, `state[1]` and so on. It is written
 once. Given arrays it is the NumPy reference; given single numbers it is the body of a fused, vectorised loop.
-So a rule has no branch, which would stop that, and no Python literal, which would widen float32 in numba.
+So a rule has no branch, which would stop vectorising, and no Python literal, which would widen float32 in numba.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Values = Any  # a float32, or an array of them
 
 ZERO = np.float32(0)
 SMALLEST_NORMAL = np.finfo(np.float32).tiny
-LANES = 256  # partial sums of a norm: their order is fixed here, not by the CPU's vector width
+PARTIAL_SUMS = 256  # A norm has this many partial sums on every CPU, which fixes its rounding.
 
 _INLINED: Any = {"error_model": "numpy", "forceinline": True}
 _SHARED: list[Rule] = []
@@ -41,7 +41,7 @@ def flush(x: Values) -> Values:
 
 @shared
 def blend(average: Values, x: Values, rate: float) -> Values:
-    """A moving average, by 1 - beta: float32 holds 0.001 far more exactly than it holds 0.999."""
+    """Updates a moving average. `rate` is 1 - beta, as float32 holds 0.001 far more exactly than it holds 0.999."""
     return flush(average + rate * (x - average))
 
 
@@ -136,7 +136,7 @@ def centered(w: Values, g: Values, state: Array, lr: float, decay: float, rate: 
     g = g + decay * w
     state[0] = square = blend(state[0], g * g, rate)
     state[2] = mean = blend(state[2], g, rate)
-    variance = np.maximum(square - mean * mean, ZERO)  # rounding can take a steady gradient's below zero
+    variance = np.maximum(square - mean * mean, ZERO)  # Rounding can make it negative for a steady gradient.
     state[1] = velocity = flush(mu * state[1] + g / (np.sqrt(variance) + eps))
     return w - lr * velocity
 
@@ -175,7 +175,7 @@ def lamb(w: Values, g: Values, state: Array, lr: float, gain: float, decay: floa
 
 
 def reference_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
-    """Two functions in NumPy: one stores a rule's values in `weights[start:stop]`, one sums their squares."""
+    """Returns two NumPy functions. One stores a rule's values in `weights[start:stop]`, and one sums their squares."""
 
     def values(weights: Array, gradient_sum: Array, state: Array, start: int, stop: int, numbers: Array) -> Array:
         g = scaled(gradient_sum[start:stop], numbers[0], numbers[1])
@@ -191,7 +191,7 @@ def reference_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., floa
 
 
 def _value(which: int, w: float, gradient_sum: float, state: Array, numbers: tuple) -> float:
-    """Rule number `which`, chosen while compiling: a kernel can close over an integer, but not over a function."""
+    """Applies rule number `which`. Rules go by number, as a kernel can close over an integer but not a function."""
     raise NotImplementedError("Only kernels can call this.")
 
 
@@ -205,7 +205,7 @@ def _compile_value(which, w, gradient_sum, state, numbers):  # type: ignore[no-u
 
 @cache
 def fused_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
-    """The same two, compiled to one pass over memory.
+    """Returns the two functions of `reference_loops`, each compiled to one pass over memory.
 
     A signed index, or `state[:, i]` for `state.T[i]`, would put a branch in the loop, which stops it vectorising.
     """
@@ -220,14 +220,14 @@ def fused_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
     @kernel
     def sum_squares(weights: Array, gradient_sum: Array, state: Array, start: int, stop: int, numbers: Array) -> float:
         fixed: Any = to_fixed_tuple(numbers, count)  # type: ignore[call-arg]
-        sums = np.zeros(LANES)
-        for block in range(start, stop, LANES):
-            for lane in range(np.uint64(min(LANES, stop - block))):
+        sums = np.zeros(PARTIAL_SUMS)
+        for block in range(start, stop, PARTIAL_SUMS):
+            for lane in range(np.uint64(min(PARTIAL_SUMS, stop - block))):
                 i = np.uint64(block) + lane
                 x = np.float64(_value(which, weights[i], gradient_sum[i], state.T[i], fixed))
                 sums[lane] += x * x
         total = 0.0
-        for lane in range(LANES):
+        for lane in range(PARTIAL_SUMS):
             total += sums[lane]
         return total
 
@@ -235,5 +235,5 @@ def fused_loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
 
 
 def loops(rule: Rule) -> tuple[Callable[..., None], Callable[..., float]]:
-    """Fused loops for the rules above, and NumPy for a user's own, which may do what numba cannot."""
+    """Returns fused loops for the stock rules, and NumPy loops for a user's own, which numba may not compile."""
     return fused_loops(rule) if rule in _SHARED else reference_loops(rule)

@@ -1,6 +1,7 @@
 """Explicit SIMD for kernels: a vector of float32 as wide as this CPU's registers, and raw pointers to load it from.
 
-LLVM lowers these to whatever the CPU has, so a kernel is correct everywhere. Nothing here checks bounds.
+Each of a vector's `LANES` places is called a lane. LLVM lowers vectors to whatever the CPU has, so a kernel is correct
+everywhere. Nothing here checks bounds.
 """
 
 import operator
@@ -58,7 +59,7 @@ def emit_store(builder: Any, address: Any, value: Any) -> None:
 
 
 def emit_at_least(builder: Any, value: Any, floor: Any) -> Any:
-    """The greater of the two, but NaN stays NaN."""
+    """Emits the greater of the two values. NaN stays NaN."""
     return builder.select(builder.fcmp_ordered("<", value, floor), floor, value)
 
 
@@ -82,10 +83,9 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @intrinsic
 def pointer(_: Any, array: Any) -> Any:
-    """The address of an array's first element. Indexing it skips numba's handling of negative indices."""
-    return types.CPointer(array.dtype)(
-        array
-    ), lambda ctx, builder, _, args: ctx.make_array(array)(ctx, builder, *args).data
+    """Returns the address of an array's first element. Indexing it skips numba's handling of negative indices."""
+    signature = types.CPointer(array.dtype)(array)
+    return signature, lambda context, builder, _, args: context.make_array(array)(context, builder, *args).data
 
 
 @intrinsic
@@ -95,7 +95,7 @@ def advance(_: Any, address: Any, elements: Any) -> Any:
 
 @intrinsic
 def local(_: Any, example: Any, count: Any) -> Any:
-    """Uninitialised room for a constant `count` of values like `example`. With constant indices it is registers."""
+    """Allocates a constant `count` of values like `example` on the stack, or in registers if indices are constant."""
     item = types.unliteral(example)
 
     def emit(context: Any, builder: Any, *_: Any) -> Any:
@@ -126,7 +126,7 @@ def store(_: Any, address: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def load_first(_: Any, address: Any, index: Any, count: Any) -> Any:
-    """Load at most `count` values, with zeros after them."""
+    """Loads at most `count` values, with zeros after them."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         source, result = builder.gep(args[0], [args[1]]), cgutils.alloca_once(builder, VECTOR)
@@ -145,7 +145,7 @@ def load_first(_: Any, address: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def store_first(_: Any, address: Any, index: Any, value: Any, count: Any) -> Any:
-    """Store at most `count` values."""
+    """Stores at most `count` values."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         target = builder.gep(args[0], [args[1]])
@@ -161,7 +161,7 @@ def store_first(_: Any, address: Any, index: Any, value: Any, count: Any) -> Any
 
 @intrinsic
 def prefetch(_: Any, address: Any, index: Any) -> Any:
-    """Start fetching a cache line. Any address will do, valid or not."""
+    """Starts fetching a cache line. The address need not be valid."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         target = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
@@ -172,7 +172,7 @@ def prefetch(_: Any, address: Any, index: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
-    """No instruction. In a tile's loop it stops LLVM from unrolling and reordering, which would spill the tile."""
+    """Stops LLVM from unrolling and reordering a loop, which would spill its registers. It emits no instruction."""
 
     def emit(_: Any, builder: Any, *__: Any) -> None:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
@@ -182,7 +182,7 @@ def fence(_: Any) -> Any:
 
 @intrinsic
 def settle(_: Any, value: Any) -> Any:
-    """No instruction. `value` is computed before any later load, so that loads do not pile up and spill a tile."""
+    """Has `value` computed before any later load, so that loads do not spill registers. It emits no instruction."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         # "v" is x86's name for a vector register. LLVM ends the process if the target has none that is wide enough.
@@ -194,7 +194,7 @@ def settle(_: Any, value: Any) -> Any:
 
 @intrinsic
 def opaque(_: Any, index: Any) -> Any:
-    """`index`, with its origin hidden, so that LLVM shares it between a tile's rows and does not chain their sums."""
+    """Returns `index` with its origin hidden, so that LLVM shares it between a tile's rows, not chaining offsets."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.asm(ir.FunctionType(args[0].type, [args[0].type]), "", "=r,0", args, side_effect=False)
@@ -225,7 +225,7 @@ def square_root(_: Any, value: Any) -> Any:
 
 @intrinsic
 def low_bits_as_exponent(_: Any, value: Any) -> Any:
-    """The float whose sign and exponent are the nine lowest bits of `value`."""
+    """Returns the float whose sign and exponent are the nine lowest bits of `value`."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(args[0], _INTS), _INTS([23] * LANES)), VECTOR)
@@ -235,7 +235,7 @@ def low_bits_as_exponent(_: Any, value: Any) -> Any:
 
 @intrinsic
 def uniform(_: Any, key: Any, index: Any) -> Any:
-    """Numbers `index` and up of the random stream with this 64-bit key. They are whole, and below 2**24."""
+    """Returns the random numbers from `index` on in the stream with this 64-bit key. They are whole, below 2**24."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
         low, high, first = (
@@ -280,7 +280,7 @@ def sum_lanes(_: Any, value: Any) -> Any:
 
 @intrinsic
 def transpose_square(_: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
-    """Copy LANES x LANES values, transposed."""
+    """Copies a square of LANES x LANES values, transposed."""
 
     def emit(_: Any, builder: Any, __: Any, args: Any) -> None:
         def row(base: Any, pitch: Any, index: int) -> Any:

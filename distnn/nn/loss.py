@@ -19,7 +19,7 @@ from distnn.autodiff.ops.arithmetic import where
 from distnn.autodiff.ops.indexing import gather
 from distnn.kernels.layout import memory_of
 from distnn.kernels.memory import FLOAT, Array, empty
-from distnn.kernels.softmax import softmax_cross_entropy
+from distnn.kernels.ops.softmax import softmax_cross_entropy
 
 _UNWEIGHTED = np.empty(0, FLOAT)
 

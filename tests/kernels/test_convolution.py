@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from distnn.kernels import convolution, reference
 from distnn.kernels.layout import BATCH_LAST, CHANNELS_LAST, in_order
 from distnn.kernels.memory import Scratch
-from distnn.kernels.window import Window
+from distnn.kernels.sliding import convolution, reference
+from distnn.kernels.sliding.window import Window
 
 
 def relative_error(actual, expected):

@@ -11,8 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import numpy as np
-from distnn.kernels import relu
-print(relu.__file__, relu.where_positive(np.float32([1, -1]), np.float32([7, 8])))
+from distnn.kernels.ops import activations
+print(activations.__file__, activations.where_positive(np.float32([1, -1]), np.float32([7, 8])))
 """
 
 
@@ -41,6 +41,17 @@ def test_workers_compile_together_once_wherever_the_package_lies_and_repair_a_to
     file.write_bytes(whole[: len(whole) // 2])
     assert "compiling" in finish(start(cache, tmp_path))
     assert file.stat().st_size > len(whole) // 2
+
+
+def test_an_edit_in_a_subfolder_compiles_anew_also_from_a_zip(tmp_path):
+    cache, copy = tmp_path / "cache", tmp_path / "copy"
+    finish(start(cache, tmp_path))
+    shutil.copytree(ROOT / "distnn", copy / "distnn", ignore=shutil.ignore_patterns("__pycache__"))
+    with open(copy / "distnn/kernels/sliding/winograd.py", "a") as file:
+        file.write("# An edit.\n")
+    archive = shutil.make_archive(str(tmp_path / "shipped"), "zip", copy, "distnn")
+    assert "compiling" in finish(start(cache, tmp_path, PYTHONPATH=archive))
+    assert "compiling" not in finish(start(cache, tmp_path, PYTHONPATH=str(copy)))
 
 
 def test_a_cache_that_cannot_be_written_only_costs_a_warning(tmp_path):

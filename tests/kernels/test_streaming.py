@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from distnn.kernels import batch_norm, dense, pooling, reference
 from distnn.kernels.layout import BATCH_LAST, CHANNELS_LAST, in_order, is_in_order
-from distnn.kernels.relu import where_positive
+from distnn.kernels.ops import batch_norm, dense
+from distnn.kernels.ops.activations import where_positive
+from distnn.kernels.sliding import pooling, reference
+from distnn.kernels.sliding.window import Window
 from distnn.kernels.sparse import SparseRows, sparse_linear, sparse_linear_weight_gradient
-from distnn.kernels.window import Window
 
 ORDERS = [(0, 1, 2, 3), CHANNELS_LAST, BATCH_LAST]
 SHAPES = [(1, 1, 5, 6), (2, 3, 7, 5), (19, 6, 8, 8), (5, 33, 9, 6), (32, 16, 24, 24), (70, 17, 5, 5)]

@@ -7,19 +7,19 @@ from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, as
 from distnn.autodiff.ops.arithmetic import floats_of, pointwise, times
 from distnn.autodiff.ops.shaping import axis_of
 from distnn.autodiff.tracing import traced
-from distnn.kernels import smooth
 from distnn.kernels.memory import Array, empty_like
-from distnn.kernels.softmax import probabilities, through_softmax
+from distnn.kernels.ops import activations as kernels
+from distnn.kernels.ops.softmax import probabilities, through_softmax
 
 
 @traced
 def tanh(x: Operand, /) -> DifferentiableField:
-    return _smooth(smooth.TANH, x)
+    return _smooth(kernels.TANH, x)
 
 
 @traced
 def sigmoid(x: Operand, /) -> DifferentiableField:
-    return _smooth(smooth.SIGMOID, x)
+    return _smooth(kernels.SIGMOID, x)
 
 
 @traced
@@ -49,12 +49,12 @@ def elu(x: Operand, /, alpha: float = 1.0) -> DifferentiableField:
 def gelu(x: Operand, /, approximate: str = "none") -> DifferentiableField:
     """Multiplies `x` by the normal distribution function of `x`, or by that function's approximation with "tanh"."""
     check_choice("GELU's approximate", approximate, "none", "tanh")
-    return _smooth(smooth.GELU if approximate == "none" else smooth.GELU_BY_TANH, x)
+    return _smooth(kernels.GELU if approximate == "none" else kernels.GELU_BY_TANH, x)
 
 
 @traced
 def silu(x: Operand, /) -> DifferentiableField:
-    return _smooth(smooth.SILU, x)
+    return _smooth(kernels.SILU, x)
 
 
 @traced
@@ -65,7 +65,7 @@ def softplus(x: Operand, /, beta: float = 1.0, threshold: float = 20.0) -> Diffe
     a = floats_of(x)
     z = a * float(beta)
     y = np.where(z > threshold, a, (np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z)))) / float(beta))
-    return pointwise(x, y, lambda: np.maximum(smooth.apply(smooth.SIGMOID, z), z > threshold))
+    return pointwise(x, y, lambda: np.maximum(kernels.apply(kernels.SIGMOID, z), z > threshold))
 
 
 @traced
@@ -91,4 +91,4 @@ def log_softmax(x: Operand, /, dim: int = -1) -> DifferentiableField:
 
 def _smooth(function: int, x: Operand) -> DifferentiableField:
     a = floats_of(x)
-    return symmetric_field(smooth.apply(function, a), x, lambda change: smooth.times_slope(function, a, change))
+    return symmetric_field(kernels.apply(function, a), x, lambda change: kernels.times_slope(function, a, change))

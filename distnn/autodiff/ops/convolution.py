@@ -4,9 +4,9 @@ from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_f
 from distnn.autodiff.ops.dense import affine_field, check_bias
 from distnn.autodiff.ops.sliding import Size, check_images, sizes, through_axis, window_of, with_axis
 from distnn.autodiff.tracing import traced
-from distnn.kernels.convolution import convolve, convolve_gradients, geometry_of
 from distnn.kernels.layout import as_float
 from distnn.kernels.memory import Array, Scratch
+from distnn.kernels.sliding.convolution import convolve, convolve_gradients, geometry_of
 
 
 @traced

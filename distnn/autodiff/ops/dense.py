@@ -14,10 +14,10 @@ from distnn.autodiff.field import (
 )
 from distnn.autodiff.fused import fused_field
 from distnn.autodiff.tracing import traced
-from distnn.kernels.dense import dense, dense_input_gradient, dense_weight_gradient
 from distnn.kernels.layout import as_float
 from distnn.kernels.memory import Array
-from distnn.kernels.relu import passed_and_summed, rectify, where_positive
+from distnn.kernels.ops.activations import rectify, relu_and_bias_gradient, where_positive
+from distnn.kernels.ops.dense import dense, dense_input_gradient, dense_weight_gradient
 from distnn.kernels.sparse import SparseRows
 
 
@@ -97,7 +97,7 @@ def affine_field(
     def all_adjoints(gradient: Array) -> Sequence[Array | None]:
         if bias is None or not bias.needs_gradient:
             return adjoints(where_positive(y, gradient) if relu else gradient)
-        passed, bias_gradient = passed_and_summed(y if relu else None, gradient, bias.gradient_buffer())
+        passed, bias_gradient = relu_and_bias_gradient(y if relu else None, gradient, bias.gradient_buffer())
         return *adjoints(passed), bias_gradient
 
     def by_channel(tangent: Array) -> Array:

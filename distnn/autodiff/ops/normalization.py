@@ -19,11 +19,11 @@ from distnn.autodiff.ops.arithmetic import compute, floats_of, times
 from distnn.autodiff.ops.shaping import reshape, unflatten
 from distnn.autodiff.ops.sliding import through_axis, with_axis
 from distnn.autodiff.tracing import traced
-from distnn.kernels import batch_norm as kernels
-from distnn.kernels.batch_norm import Affine
-from distnn.kernels.layer_norm import MAX_FEATURES, normalize_rows
 from distnn.kernels.layout import as_float, image_order, in_order
 from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.ops import batch_norm as kernels
+from distnn.kernels.ops.batch_norm import Affine
+from distnn.kernels.ops.layer_norm import MAX_FEATURES, normalize_rows
 
 
 @traced

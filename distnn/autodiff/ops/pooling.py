@@ -12,10 +12,10 @@ from distnn.autodiff.ops.indexing import gather
 from distnn.autodiff.ops.shaping import stack
 from distnn.autodiff.ops.sliding import Size, check_images, sizes, through_axis, window_of
 from distnn.autodiff.tracing import traced
-from distnn.kernels import pooling, reference
 from distnn.kernels.layout import as_float, image_order
 from distnn.kernels.memory import Array
-from distnn.kernels.window import Window
+from distnn.kernels.sliding import pooling, reference
+from distnn.kernels.sliding.window import Window
 
 OutputSize: TypeAlias = int | Sequence[int | None]
 

@@ -14,7 +14,7 @@ from distnn.autodiff.ops.shaping import stack
 from distnn.autodiff.tracing import traced
 from distnn.kernels.layout import in_order
 from distnn.kernels.memory import FLOAT, Array
-from distnn.kernels.recurrence import Recurrence
+from distnn.kernels.ops.recurrence import Recurrence
 
 GATES = {"lstm": 4, "gru": 3}
 STATES = {"lstm": 2, "gru": 1}

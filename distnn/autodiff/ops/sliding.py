@@ -8,7 +8,7 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError
 from distnn.autodiff.tracing import traced
-from distnn.kernels.window import Pair, Window
+from distnn.kernels.sliding.window import Pair, Window
 
 Size = int | Sequence[int]
 

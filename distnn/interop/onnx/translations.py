@@ -13,7 +13,7 @@ from distnn.autodiff.ops.sliding import sizes, window_of
 from distnn.interop.onnx.dynamic_shapes import Size, Stretched
 from distnn.interop.onnx.graph import Graph
 from distnn.interop.onnx.trace import Refusal, Value, each_leaf
-from distnn.kernels.window import Window
+from distnn.kernels.sliding.window import Window
 
 OPSET = 18
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}

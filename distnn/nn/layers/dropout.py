@@ -4,8 +4,8 @@ import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_field, symmetric_field
 from distnn.autodiff.ops.arithmetic import floats_of, multiply
-from distnn.kernels.dropout import drop
 from distnn.kernels.memory import FLOAT, axis_order
+from distnn.kernels.ops.dropout import drop
 from distnn.nn.module import Module
 from distnn.nn.random import generator
 

@@ -1,6 +1,7 @@
-"""Direct convolution in all three passes, as `Product`s. Arrays are flat memory.
+"""Expresses the three passes of a direct convolution as `Product`s, which work on flat memory.
 
-Pixels are grouped into regions by which kernel positions fall inside the image, so padding is never multiplied.
+A tap is one position in the kernel. Pixels are grouped into regions by which taps fall inside the image, so padding is
+never multiplied.
 """
 
 import functools
@@ -11,46 +12,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distnn.kernels import tiles
-from distnn.kernels.layout import BATCH_LAST, CHANNELS_LAST, Order, in_order, strides_in
+from distnn.kernels.layout import BATCH_LAST, CHANNELS_LAST, strides_in
 from distnn.kernels.memory import Array
-from distnn.kernels.product import Groups, Part, Product, table
-from distnn.kernels.window import Window
-
-# Weights are (out, in, kh, kw). The forward pass reads them with the outputs innermost, the input gradient the inputs.
-OUTPUTS_LAST: Order = (2, 3, 1, 0)
-INPUTS_LAST: Order = (2, 3, 0, 1)
-
-
-class Geometry(NamedTuple):
-    input_shape: tuple[int, ...]
-    out_channels: int
-    window: Window
-    groups: int
-    order: Order
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return self.input_shape[0], self.out_channels, *self.window.output_size(self.input_shape[2:])
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        return self.out_channels, self.input_shape[1] // self.groups, *self.window.kernel
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.groups == self.input_shape[1] == self.out_channels > 1
-
-    @property
-    def backward_weight_order(self) -> Order:
-        return INPUTS_LAST if self.order == CHANNELS_LAST else OUTPUTS_LAST
-
-    def arrange(self, images: Array) -> Array:
-        """Convert once what several passes will read."""
-        return in_order(images, self.order)
+from distnn.kernels.product import (
+    CHANNELWISE,
+    LANES_ALONG_COLUMNS,
+    LANES_ALONG_DEPTH,
+    Groups,
+    Kind,
+    Part,
+    Product,
+    table,
+)
+from distnn.kernels.sliding.window import OUTPUTS_LAST, Geometry
 
 
-class _Stretch(NamedTuple):
+class _AxisRegion(NamedTuple):
     """Along one axis, the target positions that use the same taps: `targets[i]` reads `sources[i] + shifts[t]`."""
 
     targets: Array
@@ -67,22 +44,22 @@ class _Region(NamedTuple):
 
 @functools.lru_cache(256)
 def forward(geometry: Geometry) -> Product:
-    """Called with (input, weight, output) for channels last, and with (weight, input, output) for batch last."""
+    """Returns the product for (input, weight, output) if channels last, or (weight, input, output) if batch last."""
     return _gather(geometry, *_regions(geometry, transposed=False))
 
 
 @functools.lru_cache(256)
 def input_gradient(geometry: Geometry) -> Product:
-    """Called like `forward`, from the output's gradient to the input's."""
+    """Returns a product that is called like `forward`'s, from the output's gradient to the input's."""
     return _gather(geometry, *_regions(geometry, transposed=True))
 
 
 @functools.lru_cache(256)
 def weight_gradient(geometry: Geometry) -> Product:
-    """Called with (input, output gradient, weight gradient), adding."""
+    """Returns a product that is called with (input, output gradient, weight gradient), and adds to the last."""
     regions, groups = _regions(geometry, transposed=False)
     parts = [Part(taps, pixels, channels[::-1]) for pixels, taps, channels in regions if taps.size]
-    kind = tiles.LANES_ALONG_DEPTH if geometry.order == BATCH_LAST else _channels_last_kind(geometry)
+    kind = LANES_ALONG_DEPTH if geometry.order == BATCH_LAST else _channels_last_kind(geometry)
     return Product(kind, parts, groups._replace(b=groups.c, c=groups.b))
 
 
@@ -90,15 +67,15 @@ def _gather(geometry: Geometry, regions: list[_Region], groups: Groups) -> Produ
     if geometry.order == CHANNELS_LAST:
         return Product(_channels_last_kind(geometry), [Part(*region) for region in regions], groups)
     parts = [Part(channels, taps[::-1], pixels) for pixels, taps, channels in regions]
-    return Product(tiles.LANES_ALONG_COLUMNS, parts, groups._replace(a=groups.b, b=groups.a), bias_by_row=True)
+    return Product(LANES_ALONG_COLUMNS, parts, groups._replace(a=groups.b, b=groups.a), bias_by_row=True)
 
 
-def _channels_last_kind(geometry: Geometry) -> tiles.Kind:
-    return tiles.CHANNELWISE if geometry.is_depthwise else tiles.LANES_ALONG_COLUMNS
+def _channels_last_kind(geometry: Geometry) -> Kind:
+    return CHANNELWISE if geometry.is_depthwise else LANES_ALONG_COLUMNS
 
 
 def _regions(geometry: Geometry, transposed: bool) -> tuple[list[_Region], Groups]:
-    """Regions of the output, or if `transposed` of the input, and the steps between groups (source, weight, target)."""
+    """Returns the output's regions, or the input's if `transposed`, and the (source, weight, target) group steps."""
     source_shape, target_shape = (geometry.input_shape, geometry.output_shape)[:: -1 if transposed else 1]
     source, target = strides_in(source_shape, geometry.order), strides_in(target_shape, geometry.order)
     weight = strides_in(geometry.weight_shape, geometry.backward_weight_order if transposed else OUTPUTS_LAST)
@@ -113,7 +90,7 @@ def _regions(geometry: Geometry, transposed: bool) -> tuple[list[_Region], Group
         groups = Groups(geometry.groups, *steps)
 
     regions = []
-    for down, across in itertools.product(*(_stretches(geometry, axis, transposed) for axis in (0, 1))):
+    for down, across in itertools.product(*(_axis_regions(geometry, axis, transposed) for axis in (0, 1))):
         places = _outer_sum(
             np.stack([down.sources * source[2], down.targets * target[2]]),
             np.stack([across.sources * source[3], across.targets * target[3]]),
@@ -129,7 +106,7 @@ def _regions(geometry: Geometry, transposed: bool) -> tuple[list[_Region], Group
     return regions, groups
 
 
-def _stretches(geometry: Geometry, axis: int, transposed: bool) -> Iterator[_Stretch]:
+def _axis_regions(geometry: Geometry, axis: int, transposed: bool) -> Iterator[_AxisRegion]:
     window, inputs, outputs = geometry.window, geometry.input_shape[2 + axis], geometry.output_shape[2 + axis]
     reads: list[dict[int, int]] = [{} for _ in range(inputs if transposed else outputs)]
     for output, tap in itertools.product(range(outputs), range(window.kernel[axis])):
@@ -144,7 +121,7 @@ def _stretches(geometry: Geometry, axis: int, transposed: bool) -> Iterator[_Str
     for taps, targets in alike.items():
         firsts = [reads[target][taps[0]] if taps else 0 for target in targets]
         shifts = [reads[targets[0]][tap] - firsts[0] for tap in taps]
-        yield _Stretch(*(np.array(values, np.int64) for values in (targets, firsts, taps, shifts)))
+        yield _AxisRegion(*(np.array(values, np.int64) for values in (targets, firsts, taps, shifts)))
 
 
 def _outer_sum(outer: Array, inner: Array) -> Array:

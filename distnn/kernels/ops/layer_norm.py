@@ -1,4 +1,4 @@
-"""Layer normalisation with a row in each lane, which is how dense layers leave their rows and want them."""
+"""Layer normalisation with one row in each SIMD lane, which is the memory order that dense layers use."""
 
 from collections.abc import Callable
 
@@ -26,15 +26,15 @@ _STRIP = 16  # Vectors of rows that are taken together: they stay in cache, and 
 def normalize_rows(
     x: Array, gains: Array, shifts: Array, eps: float
 ) -> tuple[Array, Callable[[Array], tuple[Array, Array, Array]]]:
-    """The result for a matrix, and the function from its gradient to those of the three arrays."""
+    """Normalises the rows of a matrix. Also returns a function from the result's gradient to those of the inputs."""
     values, means, scales = memory_of(x, _COLUMNS), empty(x.shape[:1]), empty(x.shape[:1])
     y, memory = allocate(x.shape, _COLUMNS)
     _forward(values, gains, shifts, float(eps), means, scales, memory)
 
     def backward(gradient: Array) -> tuple[Array, Array, Array]:
-        (by_input, memory), by_gain, by_shift = allocate(x.shape, _COLUMNS), empty(gains.shape), empty(gains.shape)
-        _backward(values, gains, means, scales, memory_of(gradient, _COLUMNS), memory, by_gain, by_shift)
-        return by_input, by_gain, by_shift
+        (d_input, memory), d_gain, d_shift = allocate(x.shape, _COLUMNS), empty(gains.shape), empty(gains.shape)
+        _backward(values, gains, means, scales, memory_of(gradient, _COLUMNS), memory, d_gain, d_shift)
+        return d_input, d_gain, d_shift
 
     return y, backward
 
@@ -71,33 +71,33 @@ def _forward(x: Array, gains: Array, shifts: Array, eps: float, means: Array, sc
 
 @kernel
 def _backward(
-    x: Array, gains: Array, means: Array, scales: Array, gradient: Array, dx: Array, by_gain: Array, by_shift: Array
+    x: Array, gains: Array, means: Array, scales: Array, gradient: Array, dx: Array, d_gain: Array, d_shift: Array
 ) -> None:
     rows, features, source, changes, zero = len(means), len(gains), pointer(x), pointer(gradient), splat(0.0)
-    mean, scale, level, tilt = local(zero, _STRIP), local(zero, _STRIP), local(zero, _STRIP), local(zero, _STRIP)
+    mean, scale, offset, slope = local(zero, _STRIP), local(zero, _STRIP), local(zero, _STRIP), local(zero, _STRIP)
     for feature in range(features):
-        by_gain[feature] = by_shift[feature] = 0
+        d_gain[feature] = d_shift[feature] = 0
     for first in range(0, rows, _STRIP * LANES):
         left = rows - first
         vectors = min(_STRIP, (left + LANES - 1) // LANES)
         for v in range(vectors):
             mean[v] = load_first(pointer(means), first + v * LANES, left - v * LANES)
             scale[v] = load_first(pointer(scales), first + v * LANES, left - v * LANES)
-            level[v] = tilt[v] = zero
+            offset[v] = slope[v] = zero
         for feature in range(features):
             share, gain_sum, shift_sum = splat(gains[feature] / features), zero, zero
             for v in range(vectors):
                 at, count = feature * rows + first + v * LANES, left - v * LANES
                 change = load_first(changes, at, count)
                 product = change * (load_first(source, at, count) - mean[v]) * scale[v]
-                level[v], tilt[v] = fma(change, share, level[v]), fma(product, share, tilt[v])
+                offset[v], slope[v] = fma(change, share, offset[v]), fma(product, share, slope[v])
                 gain_sum, shift_sum = gain_sum + product, shift_sum + change
-            by_gain[feature] += sum_lanes(gain_sum)
-            by_shift[feature] += sum_lanes(shift_sum)
+            d_gain[feature] += sum_lanes(gain_sum)
+            d_shift[feature] += sum_lanes(shift_sum)
         for feature in range(features):
             gain = splat(gains[feature])
             for v in range(vectors):
                 at, count = feature * rows + first + v * LANES, left - v * LANES
                 standard = (load_first(source, at, count) - mean[v]) * scale[v]
-                change = load_first(changes, at, count) * gain - fma(standard, tilt[v], level[v])
+                change = load_first(changes, at, count) * gain - fma(standard, slope[v], offset[v])
                 store_first(pointer(dx), at, change * scale[v], count)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from distnn.kernels import reference
 from distnn.kernels.jit import inline, kernel
 from distnn.kernels.layout import Order, allocate, image_order, memory_of
 from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.sliding import reference
+from distnn.kernels.sliding.window import Window
 from distnn.kernels.vectors import (
     LANES,
     advance,
@@ -22,18 +23,17 @@ from distnn.kernels.vectors import (
     where_equal,
     where_greater,
 )
-from distnn.kernels.window import Window
 
-_MAXIMUM = np.zeros(0, FLOAT)  # In place of an average's scales.
+_MAXIMUM = np.zeros(0, FLOAT)  # Empty scales ask a kernel for the maximum instead of the average.
 
 
 def max_pool(x: Array, window: Window, floor: float = -np.inf) -> Array:
-    """Each window's largest value, or `floor` if that is larger. A floor of 0 is a ReLU for free."""
+    """Returns each window's largest value, or `floor` if that is larger. A floor of 0 fuses a ReLU."""
     return _pool(x, window, _MAXIMUM, floor) if x.dtype == FLOAT else np.maximum(reference.max_pool(x, window), floor)
 
 
 def max_pool_gradient(x: Array, y: Array, gradient: Array, window: Window, floor: float = -np.inf) -> Array:
-    """The gradient of each output above `floor` goes to the first of its window's maxima."""
+    """Sends the gradient of each output above `floor` to the first of its window's maxima."""
     if x.dtype != FLOAT:
         return reference.max_pool_gradient(x, gradient * (y > floor), window)
     order = image_order(y)
@@ -44,7 +44,7 @@ def max_pool_gradient(x: Array, y: Array, gradient: Array, window: Window, floor
 
 
 def average_pool(x: Array, window: Window, scales: Array) -> Array:
-    """Each window's sum times its entry in `scales`, which has the output's height and width."""
+    """Returns each window's sum times its entry in `scales`, which has the output's height and width."""
     if x.dtype != FLOAT:
         return reference.sum_pool(x, window) * scales
     return _pool(x, window, scales.astype(FLOAT).reshape(-1), 0.0)
@@ -69,7 +69,7 @@ def _pool(x: Array, window: Window, scales: Array, floor: float) -> Array:
 
 @functools.lru_cache(256)
 def _plan(shape: tuple[int, ...], window: Window, order: Order) -> tuple[int, int, Array, Array, bool]:
-    """The planes and lanes; each window's pixels, as offsets with their bounds; and whether every pixel is in one."""
+    """Returns the planes, the lanes, the windows' pixel offsets and bounds, and whether the windows tile the image."""
     lanes, numbers = shape[order[3]], np.arange(1, shape[2] * shape[3] + 1).reshape(1, 1, *shape[2:])
     windows = reference.unfold(numbers, window, 0).reshape(math.prod(window.kernel), -1).T
     pixels, bounds = windows[windows > 0] - 1, np.r_[0, np.count_nonzero(windows, axis=1).cumsum()]

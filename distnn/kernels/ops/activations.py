@@ -1,4 +1,4 @@
-"""Activation functions that are built on the exponential: on vectors for other kernels, and on whole arrays."""
+"""ReLU, and the activation functions built on the exponential. Results keep the memory order of their input."""
 
 import functools
 import math
@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from distnn.kernels.jit import inline, kernel
-from distnn.kernels.layout import allocate, memory_of
-from distnn.kernels.memory import FLOAT, Array, axis_order
+from distnn.kernels.layout import CHANNELS_LAST, allocate, image_order, memory_of
+from distnn.kernels.memory import FLOAT, Array, axis_order, empty, empty_like
+from distnn.kernels.ops.batch_norm import channel_sums
 from distnn.kernels.vectors import (
     LANES,
     fma,
@@ -19,11 +20,11 @@ from distnn.kernels.vectors import (
     pointer,
     splat,
     store_first,
+    sum_lanes,
     where_greater,
 )
 
 SIGMOID, TANH, SILU, GELU, GELU_BY_TANH = range(5)
-
 _GAIN, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # (1 + tanh(u)) / 2 is the logistic function of 2u.
 _DENSITY = 1 / math.sqrt(2 * math.pi)
 _ROUNDER = 1.5 * 2**23 + 127  # Adding it leaves the nearest whole number in the low bits, biased as an exponent is.
@@ -32,8 +33,63 @@ _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
 _UNDERFLOW = 87.0
 
 
+def rectify(x: Array) -> Array:
+    return np.maximum(x, 0, out=empty_like(x))
+
+
+def where_positive(y: Array, values: Array) -> Array:
+    """Returns `values` where `y` is positive and zero elsewhere, in the memory order of `y`."""
+    if y.dtype != FLOAT or values.dtype != FLOAT:
+        return np.where(y > 0, values, 0)
+    order = axis_order(y)
+    result, memory = allocate(y.shape, order)
+    _where_positive(memory_of(y, order), memory_of(values, order), memory)
+    return result
+
+
+@kernel
+def _where_positive(y: Array, values: Array, result: Array) -> None:
+    size, zero = len(result), splat(0.0)
+    for i in range(0, size, LANES):
+        kept = where_greater(load_first(pointer(y), i, size - i), zero, load_first(pointer(values), i, size - i), zero)
+        store_first(pointer(result), i, kept, size - i)
+
+
+def relu_and_bias_gradient(y: Array | None, gradient: Array, out: Array | None) -> tuple[Array, Array]:
+    """Passes `gradient` back through the ReLU that gave `y`, if any, and sums it per channel for the bias.
+
+    It returns the gradient and the sums, which may be written to `out`.
+    """
+    model = gradient if y is None else y
+    order = (1, 0) if model.ndim == 2 else image_order(model)
+    if order == CHANNELS_LAST or not gradient.dtype == model.dtype == FLOAT or not gradient.size:
+        passed = gradient if y is None else where_positive(y, gradient)
+        return passed, channel_sums(passed if passed.ndim == 4 else passed[:, :, None, None])
+    sums, values = empty(gradient.shape[1:2]) if out is None else out, memory_of(gradient, order)
+    passed, memory = (gradient, values[:0]) if y is None else allocate(y.shape, order)
+    _pass_and_sum_runs(values if y is None else memory_of(y, order), values, memory, sums)
+    return passed, sums
+
+
+@kernel
+def _pass_and_sum_runs(y: Array, values: Array, passed: Array, sums: Array) -> None:
+    length, zero = len(values) // len(sums), splat(0.0)
+    for run in range(len(sums)):
+        total, end = 0.0, (run + 1) * length
+        for block in range(run * length, end, 64 * LANES):
+            part = zero
+            for i in range(block, min(block + 64 * LANES, end), LANES):
+                value = load_first(pointer(values), i, end - i)
+                if len(passed):
+                    value = where_greater(load_first(pointer(y), i, end - i), zero, value, zero)
+                    store_first(pointer(passed), i, value, end - i)
+                part = part + value
+            total += sum_lanes(part)
+        sums[run] = total
+
+
 def apply(function: int, x: Array) -> Array:
-    """The function of each element, in the memory order of `x`."""
+    """Applies `function`, which is one of the constants above, to each element."""
     if x.dtype != FLOAT:
         return _reference(function, x)[0]
     order = axis_order(x)
@@ -44,7 +100,7 @@ def apply(function: int, x: Array) -> Array:
 
 
 def times_slope(function: int, x: Array, change: Array) -> Array:
-    """`change` times the function's derivative at `x`, which is quicker to compute again than to keep."""
+    """Multiplies `change` by the function's derivative at `x`, which is quicker to recompute than to store."""
     if x.dtype != FLOAT:
         return change * _reference(function, x)[1]
     order = axis_order(x)
@@ -54,8 +110,8 @@ def times_slope(function: int, x: Array, change: Array) -> Array:
 
 
 @inline
-def _split_decay(x: Any) -> Any:
-    """exp(-x) as power * (1 + rest), where the power is one of two. For x from 0 to `_UNDERFLOW`."""
+def _split_exp_minus(x: Any) -> Any:
+    """Returns a power of two and a rest, where exp(-x) = power * (1 + rest), for x from 0 to `_UNDERFLOW`."""
     rounded = fma(x, splat(-1 / math.log(2)), splat(_ROUNDER))
     n = rounded - splat(_ROUNDER)
     r = fma(n, splat(-_LOG_2_LOW), n * splat(-_LOG_2_HIGH) - x)
@@ -65,22 +121,22 @@ def _split_decay(x: Any) -> Any:
 
 
 @inline
-def decay(x: Any) -> Any:
-    """exp(-x) for x of 0 or more, and zero where that would be subnormal."""
-    power, rest = _split_decay(x)
+def exp_minus(x: Any) -> Any:
+    """Returns exp(-x) for x of 0 or more, and zero where that would be subnormal."""
+    power, rest = _split_exp_minus(x)
     return where_greater(x, splat(_UNDERFLOW), splat(0.0), fma(power, rest, power))
 
 
 @inline
 def sigmoid(x: Any) -> Any:
-    tail = decay(magnitude(x))
+    tail = exp_minus(magnitude(x))
     return where_greater(x, splat(0.0), splat(1.0), tail) / (splat(1.0) + tail)
 
 
 @inline
 def tanh(x: Any) -> Any:
     twice = magnitude(x + x)
-    power, rest = _split_decay(where_greater(twice, splat(_UNDERFLOW), splat(_UNDERFLOW), twice))
+    power, rest = _split_exp_minus(where_greater(twice, splat(_UNDERFLOW), splat(_UNDERFLOW), twice))
     drop = fma(power, rest, power - splat(1.0))  # exp(-2|x|) - 1, without cancellation near 0
     return where_greater(x, splat(0.0), splat(0.0) - drop, drop) / (splat(2.0) + drop)
 
@@ -93,7 +149,7 @@ def _value_and_slope(function: int, x: Any) -> Any:
         return y, one - y * y
     if function == GELU:
         # Formula 26.2.17 of Abramowitz and Stegun's handbook gives the normal tail to 7.5e-8.
-        density = decay(x * x * splat(0.5)) * splat(_DENSITY)
+        density = exp_minus(x * x * splat(0.5)) * splat(_DENSITY)
         t = one / fma(magnitude(x), splat(0.2316419), one)
         series = fma(fma(splat(1.330274429), t, splat(-1.821255978)), t, splat(1.781477937))
         tail = density * t * fma(fma(series, t, splat(-0.356563782)), t, splat(0.319381530))
@@ -112,7 +168,7 @@ def _value_and_slope(function: int, x: Any) -> Any:
 def _compile(function: int) -> Callable[..., None]:
     @kernel
     def activate(x: Array, change: Array, out: Array) -> None:
-        """The values if `change` is empty, and else its product with the slopes."""
+        """Writes the function's values if `change` is empty, and otherwise `change` times the derivatives."""
         size = len(x)
         for i in range(0, size, LANES):
             value, slope = _value_and_slope(function, load_first(pointer(x), i, size - i))

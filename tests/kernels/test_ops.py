@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 import torch
 
-from distnn.kernels import smooth
-from distnn.kernels.dropout import drop
-from distnn.kernels.layer_norm import normalize_rows
-from distnn.kernels.softmax import probabilities, through_softmax
+from distnn.kernels.ops import activations
+from distnn.kernels.ops.dropout import drop
+from distnn.kernels.ops.layer_norm import normalize_rows
+from distnn.kernels.ops.softmax import probabilities, through_softmax
 
 MAGNITUDES = np.r_[np.geomspace(1e-30, 1e6, 5000), np.linspace(0, 20, 5001)]
 VALUES = np.float32(np.r_[MAGNITUDES, -MAGNITUDES])
 FUNCTIONS = {
-    smooth.SIGMOID: (torch.sigmoid, 1e-37),
-    smooth.TANH: (torch.tanh, 0),
-    smooth.SILU: (torch.nn.functional.silu, 1e-35),
-    smooth.GELU: (torch.nn.functional.gelu, 5e-7),
-    smooth.GELU_BY_TANH: (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e-7),
+    activations.SIGMOID: (torch.sigmoid, 1e-37),
+    activations.TANH: (torch.tanh, 0),
+    activations.SILU: (torch.nn.functional.silu, 1e-35),
+    activations.GELU: (torch.nn.functional.gelu, 5e-7),
+    activations.GELU_BY_TANH: (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e-7),
 }
 
 
@@ -37,15 +37,15 @@ def exact(array):
 def test_activations_are_accurate_everywhere(function):
     (oracle, floor), x = FUNCTIONS[function], exact(VALUES)
     oracle(x).sum().backward()
-    np.testing.assert_allclose(smooth.apply(function, VALUES), oracle(x).detach(), rtol=5e-7, atol=floor)
-    np.testing.assert_allclose(smooth.times_slope(function, VALUES, np.ones_like(VALUES)), x.grad, atol=3e-6)
-    assert np.isnan(smooth.apply(function, np.float32([np.nan])))
+    np.testing.assert_allclose(activations.apply(function, VALUES), oracle(x).detach(), rtol=5e-7, atol=floor)
+    np.testing.assert_allclose(activations.times_slope(function, VALUES, np.ones_like(VALUES)), x.grad, atol=3e-6)
+    assert np.isnan(activations.apply(function, np.float32([np.nan])))
 
 
 def test_gates_saturate():
     ends = np.float32([-np.inf, -3e38, 3e38, np.inf])
-    assert smooth.apply(smooth.SIGMOID, ends).tolist() == [0, 0, 1, 1]
-    assert smooth.apply(smooth.TANH, ends).tolist() == [-1, -1, 1, 1]
+    assert activations.apply(activations.SIGMOID, ends).tolist() == [0, 0, 1, 1]
+    assert activations.apply(activations.TANH, ends).tolist() == [-1, -1, 1, 1]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((3, 70, 301), 1), ((3, 70, 301), 2), ((5, 9, 3), 1), ((50_000,), 0)])

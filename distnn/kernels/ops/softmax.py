@@ -7,7 +7,7 @@ import numpy as np
 from distnn.kernels.jit import kernel
 from distnn.kernels.layout import Order, allocate, memory_of
 from distnn.kernels.memory import FLOAT, Array, axis_order
-from distnn.kernels.smooth import decay
+from distnn.kernels.ops.activations import exp_minus
 from distnn.kernels.vectors import (
     LANES,
     advance,
@@ -29,7 +29,7 @@ _LOWEST = float(np.finfo(FLOAT).min)
 
 
 def probabilities(x: Array, axis: int, if_all_masked: float = math.nan) -> Array:
-    """The softmax. Each takes a lane, so its bits depend on neither its neighbours nor any -inf at its end."""
+    """Returns the softmax along `axis`. Each has its own lane, so neighbours and trailing -inf do not change it."""
     if x.dtype != FLOAT or not x.size:
         y = np.exp(x - x.max(axis, keepdims=True, initial=np.finfo(x.dtype).min))
         total = y.sum(axis, keepdims=True)
@@ -41,7 +41,7 @@ def probabilities(x: Array, axis: int, if_all_masked: float = math.nan) -> Array
 
 
 def through_softmax(y: Array, change: Array, axis: int) -> Array:
-    """A tangent or a gradient on the other side of the softmax that gave `y`."""
+    """Multiplies a tangent or a gradient by the Jacobian of the softmax that gave `y`."""
     if y.dtype != FLOAT or not y.size:
         return y * (change - (y * change).sum(axis, keepdims=True))
     order, inner = _arrangement(y, axis)
@@ -53,7 +53,7 @@ def through_softmax(y: Array, change: Array, axis: int) -> Array:
 
 
 def _arrangement(x: Array, axis: int) -> tuple[Order, int]:
-    """A memory order, and how many values lie between neighbours along `axis` in it: a vector's worth, if possible."""
+    """Returns a memory order, and the stride along `axis` in it, which is at least a vector's width if possible."""
     order = axis_order(x)
     inner = math.prod(x.shape[other] for other in order[order.index(axis) + 1 :])
     if inner >= LANES:
@@ -79,7 +79,7 @@ def _probabilities(x: Array, y: Array, size: int, inner: int, if_all_masked: flo
                 for row in range(top, min(top + _RUN, size)):
                     for v in range(vectors):
                         at, count = row * inner + v * LANES, width - v * LANES
-                        term = decay(peaks[v] - load_first(source, at, count))
+                        term = exp_minus(peaks[v] - load_first(source, at, count))
                         store_first(target, at, term, count)
                         parts[v] = parts[v] + term
                 for v in range(vectors):
@@ -144,7 +144,7 @@ def softmax_cross_entropy(
         for c in range(0, classes, LANES):
             # Further down the result would be subnormal, which slows every layer that the gradient passes through.
             below = splat(peak) - load_first(pointer(x), c, classes - c)
-            store_first(pointer(out), c, where_greater(below, splat(60.0), splat(0.0), decay(below)), classes - c)
+            store_first(pointer(out), c, where_greater(below, splat(60.0), splat(0.0), exp_minus(below)), classes - c)
         for c in range(0, classes, LANES):
             exponentials += sum_lanes(load_first(pointer(out), c, classes - c))
         log_sum = peak + math.log(exponentials)

@@ -1,8 +1,8 @@
-"""Batch norm with a fused residual and ReLU, in two passes over memory each way, and sums by channel.
+"""Batch norm with a fused residual and ReLU, in two passes over memory each way, and sums per channel.
 
-In either memory order an (N, C, H, W) array is some runs in which the channels repeat with a period: one run through
-all channels in turn, or one run for each. A kernel spreads what it knows of each channel over a period, and then only
-streams vectors.
+In either memory order, an (N, C, H, W) array consists of runs in which the channels repeat with a period. Channels
+last, there is one run that cycles through all channels. Batch last, there is one run for each channel. A kernel first
+repeats its per-channel values over one period, so that its inner loop only streams vectors.
 """
 
 import functools
@@ -28,7 +28,7 @@ from distnn.kernels.vectors import (
     where_greater,
 )
 
-_NOTHING = np.zeros(0, FLOAT)
+_EMPTY = np.zeros(0, FLOAT)
 _PERIODS_PER_FLUSH = 64  # Sums run in float32 for this long, and are then added up in float64.
 
 
@@ -48,7 +48,7 @@ def channel_sums(x: Array) -> Array:
 
 
 def moments(x: Array) -> tuple[Array, Array]:
-    """Each channel's mean and biased variance, in float64."""
+    """Returns each channel's mean and biased variance, in float64."""
     if x.dtype != FLOAT:
         return x.mean(axis=(0, 2, 3)), x.var(axis=(0, 2, 3))
     # Measuring from a value in the middle of the data keeps a large mean from cancelling the variance's digits.
@@ -64,40 +64,41 @@ def normalize(x: Array, affine: Affine, residual: Array | None, relu: bool) -> A
         return np.maximum(y, 0) if relu else y
     order = image_order(x)
     y, memory = allocate(x.shape, order)
-    others = _NOTHING if residual is None else memory_of(residual, order)
+    others = _EMPTY if residual is None else memory_of(residual, order)
     _normalize(memory_of(x, order), others, memory, np.array(affine, FLOAT), relu, *_layout(x.shape, order))
     return y
 
 
 def gradient_sums(x: Array, y: Array | None, gradient: Array, affine: Affine, relu: bool) -> tuple[Array, Array, Array]:
-    """Two sums by channel of the gradient behind the ReLU, if any: plain, and times (x - center).
+    """Returns a gradient, its sums per channel, and the sums of its product with (x - center).
 
-    Where the ReLU came after a residual, pass its result `y`; the first result is then the gradient behind it. Without
-    one, `relu` finds where it passed from `x` again, which spares reading and writing an array.
+    The sums are taken behind the ReLU, if any. If the ReLU followed a residual, pass its result `y`, and the gradient
+    that is returned is the one behind it. Otherwise `relu` recomputes the ReLU's mask from `x`, which saves reading and
+    writing an array.
     """
     if x.dtype != FLOAT:
         passed = gradient if y is None else np.where(y > 0, gradient, 0)
-        gated = _gated(x, passed, affine, relu)
+        gated = _through_relu(x, passed, affine, relu)
         return passed, gated.sum(axis=(0, 2, 3)), (gated * (x - affine.center[:, None, None])).sum(axis=(0, 2, 3))
     order, sums = image_order(x), np.zeros((2, x.shape[1]))
-    passed, memory = (gradient, _NOTHING) if y is None else allocate(x.shape, order)
-    arrays = memory_of(x, order), _NOTHING if y is None else memory_of(y, order), memory_of(gradient, order), memory
+    passed, memory = (gradient, _EMPTY) if y is None else allocate(x.shape, order)
+    arrays = memory_of(x, order), _EMPTY if y is None else memory_of(y, order), memory_of(gradient, order), memory
     _gradient_sums(*arrays, np.array(affine, FLOAT), relu, sums, *_layout(x.shape, order))
     return passed, sums[0], sums[1]
 
 
 def input_gradient(x: Array, gradient: Array, affine: Affine, relu: bool, slope: Array, offset: Array) -> Array:
-    """gradient * scale + (x - center) * slope + offset, with `relu` as in `gradient_sums`."""
+    """Returns gradient * scale + (x - center) * slope + offset, with `relu` as in `gradient_sums`."""
     if x.dtype != FLOAT:
         correction = normalize(x, Affine(affine.center, slope, offset), None, False)
-        return _gated(x, gradient, affine, relu) * affine.scale[:, None, None] + correction
+        return _through_relu(x, gradient, affine, relu) * affine.scale[:, None, None] + correction
     order, factors = image_order(x), np.array([*affine, slope, offset], FLOAT)
     x_gradient, memory = allocate(x.shape, order)
     _input_gradient(memory_of(x, order), memory_of(gradient, order), memory, factors, relu, *_layout(x.shape, order))
     return x_gradient
 
 
-def _gated(x: Array, gradient: Array, affine: Affine, relu: bool) -> Array:
+def _through_relu(x: Array, gradient: Array, affine: Affine, relu: bool) -> Array:
     return np.where(normalize(x, affine, None, False) > 0, gradient, 0) if relu else gradient
 
 
@@ -108,7 +109,7 @@ def _sums(memory: Array, origin: Array, shape: tuple[int, ...], order: Order) ->
 
 
 def _layout(shape: tuple[int, ...], order: Order) -> tuple[Array, Array]:
-    """The channel of each place in each run's period, and room for five values per place."""
+    """Returns the channel of each place in each run's period, and scratch memory for five values per place."""
     channels = _channels(shape[1], order, math.prod(shape) // shape[1] < 1024)
     return channels, empty((5 * channels.shape[1],))
 
@@ -122,12 +123,12 @@ def _channels(count: int, order: Order, is_small: bool) -> Array:
 
 
 @inline
-def _spread(values: Array, channels: Array, run: int, room: Array) -> Any:
+def _repeat_over_period(values: Array, channels: Array, run: int, workspace: Array) -> Any:
     period = channels.shape[1]
     for kind in range(len(values)):
         for place in range(period):
-            pointer(room)[kind * period + place] = values[kind, channels[run, place]]
-    first = pointer(room)
+            pointer(workspace)[kind * period + place] = values[kind, channels[run, place]]
+    first = pointer(workspace)
     return (
         first,
         advance(first, period),
@@ -152,10 +153,10 @@ def _clear(first: Any, second: Any, period: int) -> None:
 
 
 @kernel
-def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, room: Array) -> None:
+def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, workspace: Array) -> None:
     period, length = channels.shape[1], len(x) // len(channels)
     for run in range(len(channels)):
-        (origin, total, squares, _, _), end = _spread(origins, channels, run, room), (run + 1) * length
+        (origin, total, squares, _, _), end = _repeat_over_period(origins, channels, run, workspace), (run + 1) * length
         for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
             _clear(total, squares, period)
             for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
@@ -168,10 +169,12 @@ def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, room: A
 
 
 @kernel
-def _normalize(x: Array, residual: Array, y: Array, affine: Array, relu: bool, channels: Array, room: Array) -> None:
+def _normalize(
+    x: Array, residual: Array, y: Array, affine: Array, relu: bool, channels: Array, workspace: Array
+) -> None:
     period, length, floor = channels.shape[1], len(x) // len(channels), splat(0.0 if relu else -np.inf)
     for run in range(len(channels)):
-        (center, scale, shift, _, _), end = _spread(affine, channels, run, room), (run + 1) * length
+        (center, scale, shift, _, _), end = _repeat_over_period(affine, channels, run, workspace), (run + 1) * length
         for start in range(run * length, end, period):
             for place in range(0, min(period, end - start), LANES):
                 i, left = start + place, end - start - place
@@ -193,11 +196,14 @@ def _gradient_sums(
     relu: bool,
     sums: Array,
     channels: Array,
-    room: Array,
+    workspace: Array,
 ) -> None:
     period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
     for run in range(len(channels)):
-        (center, scale, shift, total, weighted), end = _spread(affine, channels, run, room), (run + 1) * length
+        (center, scale, shift, total, weighted), end = (
+            _repeat_over_period(affine, channels, run, workspace),
+            (run + 1) * length,
+        )
         for block in range(run * length, end, _PERIODS_PER_FLUSH * period):
             _clear(total, weighted, period)
             for start in range(block, min(block + _PERIODS_PER_FLUSH * period, end), period):
@@ -217,11 +223,14 @@ def _gradient_sums(
 
 @kernel
 def _input_gradient(
-    x: Array, gradient: Array, x_gradient: Array, factors: Array, relu: bool, channels: Array, room: Array
+    x: Array, gradient: Array, x_gradient: Array, factors: Array, relu: bool, channels: Array, workspace: Array
 ) -> None:
     period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
     for run in range(len(channels)):
-        (center, scale, shift, slope, offset), end = _spread(factors, channels, run, room), (run + 1) * length
+        (center, scale, shift, slope, offset), end = (
+            _repeat_over_period(factors, channels, run, workspace),
+            (run + 1) * length,
+        )
         for start in range(run * length, end, period):
             for place in range(0, min(period, end - start), LANES):
                 i, left = start + place, end - start - place

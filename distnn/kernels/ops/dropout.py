@@ -1,4 +1,4 @@
-"""Dropout whose mask is a function of a key and the position, so that the backward pass need not have kept it."""
+"""Dropout whose mask is a hash of a key and the position, so that the backward pass can recompute it."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from distnn.kernels.vectors import LANES, load_first, pointer, splat, store_firs
 
 
 def drop(x: Array, order: Order, p: float, key: int) -> Array:
-    """`x` with a share `p` zeroed and the rest divided by `1 - p`. Positions are counted in `order`."""
+    """Zeroes a share `p` of `x`, and divides the rest by `1 - p`. Positions are counted in `order`."""
     if x.dtype != FLOAT:
         return x * drop(np.ones(x.shape, FLOAT), order, p, key)
     y, memory = allocate(x.shape, order)

@@ -1,15 +1,15 @@
-"""Plain NumPy definitions of what the tuned kernels compute, in any float type. They also serve float64 fields."""
+"""Defines convolution and pooling in plain NumPy. It is the reference for the fast kernels, and serves float64."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from distnn.kernels.memory import Array
-from distnn.kernels.window import Window
+from distnn.kernels.sliding.window import Window
 
 
 def convolve(x: Array, weight: Array, window: Window, groups: int) -> Array:
-    """Cross-correlate (N, C, H, W) with (out, C / groups, kh, kw)."""
+    """Cross-correlates (N, C, H, W) with (out, C / groups, kh, kw)."""
     patches = _grouped(unfold(x, window, 0), 1, groups)
     output = np.einsum("ngchwyx,gochw->ngoyx", patches, _grouped(weight, 0, groups), optimize=True)
     return output.reshape(len(x), len(weight), *output.shape[-2:])
@@ -61,7 +61,7 @@ def _grouped(array: Array, axis: int, groups: int) -> Array:
 
 
 def _taps(window: Window, size: tuple[int, ...]) -> Iterator[tuple[int, int, slice, slice]]:
-    """For each position in the kernel, the rows and columns of the padded image that it meets."""
+    """Yields each position in the kernel, with the rows and columns of the padded image that it meets."""
     for tap in np.ndindex(*window.kernel):
         axes = zip(tap, window.dilation, window.stride, window.output_size(size))
         rows, columns = (slice(k * dilation, k * dilation + n * stride, stride) for k, dilation, stride, n in axes)
@@ -69,7 +69,7 @@ def _taps(window: Window, size: tuple[int, ...]) -> Iterator[tuple[int, int, sli
 
 
 def unfold(x: Array, window: Window, padding_value: float) -> Array:
-    """(N, C, H, W) to (N, C, kh, kw, output H, output W)."""
+    """Returns the patches of (N, C, H, W), as (N, C, kh, kw, output H, output W)."""
     padded = np.pad(x, ((0, 0), (0, 0), *window.padding), constant_values=padding_value)
     patches = np.empty((*x.shape[:2], *window.kernel, *window.output_size(x.shape[2:])), x.dtype)
     for i, j, rows, columns in _taps(window, x.shape[2:]):
@@ -78,7 +78,7 @@ def unfold(x: Array, window: Window, padding_value: float) -> Array:
 
 
 def _fold(patches: Array, shape: tuple[int, ...], window: Window) -> Array:
-    """The adjoint of `unfold`."""
+    """Adds patches back into images. It is the adjoint of `unfold`."""
     padded = np.zeros((*shape[:2], *window.padded_size(shape[2:])), patches.dtype)
     for i, j, rows, columns in _taps(window, shape[2:]):
         padded[:, :, rows, columns] += patches[:, :, i, j]

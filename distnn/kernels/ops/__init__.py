@@ -1,0 +1,1 @@
+"""The kernels behind dense, recurrent, activation, normalisation and dropout ops."""

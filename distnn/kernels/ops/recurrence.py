@@ -1,0 +1,260 @@
+"""Runs one direction of one LSTM or GRU layer over all time steps, forward and backward.
+
+Only the product with the state has to wait for the step before. The product with the input, and the gradients of both
+weights, each take one matrix product for all steps.
+
+Within a step, SIMD lanes run along the hidden units. `gates` has a row for each sequence, with its gates side by side
+in PyTorch's order. A state is (parts, rows, units): the hidden state, then an LSTM's cell state. A sequence that has
+ended keeps its state, and outputs zeros. A name that starts with `d_` is a gradient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distnn.kernels.jit import inline, kernel
+from distnn.kernels.layout import in_order, memory_of
+from distnn.kernels.memory import FLOAT, Array, empty
+from distnn.kernels.ops.activations import sigmoid, tanh
+from distnn.kernels.panels import in_panels, multiply_matrices, multiply_panels
+from distnn.kernels.vectors import LANES, advance, fma, load_first, pointer, splat, store_first
+
+_DEPTH_BLOCK = 512  # Rows that are added to a weight's gradient at a time.
+
+
+class Recurrence:
+    """Runs `x` (T, N, features) from `state` (parts, N, units), which has two parts for an LSTM and one for a GRU.
+
+    `result` is (T + parts, N, units): the outputs, then the final state. `biases` has the input's and the state's.
+    """
+
+    def __init__(
+        self, x: Array, state: Array, weights: tuple[Array, Array], biases: Array, lengths: Array, reverse: bool
+    ) -> None:
+        (steps, rows, _), (parts, _, units), width = x.shape, state.shape, len(weights[0])
+        self._weights, self._is_lstm, self._x = weights, parts == 2, _matrix(x)
+        self._order = np.arange(steps)[:: -1 if reverse else 1].copy(), lengths
+        gates, states = empty((steps, rows, width)), empty((steps + 1, parts, rows, units))
+        mixed = gates if self._is_lstm else empty(gates.shape)
+        before, after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
+        self._saved, self.result = (gates, mixed, before, after), empty((steps + parts, rows, units))
+
+        before[-1 if reverse else 0] = state
+        multiply_matrices(self._x, in_panels(weights[0].T), _matrix(gates), False)
+        _forward(self._is_lstm)(self._saved, in_panels(weights[1].T), biases, self.result, *self._order)
+        self.result[steps:] = after[0 if reverse else -1]
+
+    def adjoints(self, gradient: Array, wants_input: bool) -> list[Array | None]:
+        """Returns the gradients of `x`, the state, both weights and both biases."""
+        (gates, _, before, _), (input_weight, hidden_weight) = self._saved, self._weights
+        (steps, rows, width), gradient = gates.shape, _matrix(gradient).reshape(gradient.shape)
+        d_state, d_gates, sums = gradient[steps:].copy(), empty(gates.shape), np.zeros((steps, 2, width), FLOAT)
+        d_mixed = d_gates if self._is_lstm else empty(gates.shape)
+        changes = d_gates, d_mixed, sums
+        _backward(self._is_lstm)(self._saved, in_panels(hidden_weight), gradient, d_state, changes, *self._order)
+
+        d_input, hidden, d_biases = None, _matrix(before[:, 0]), sums.sum(0)
+        if wants_input:
+            d_input = empty((steps, rows, self._x.shape[1]))
+            multiply_matrices(_matrix(d_gates), in_panels(input_weight), _matrix(d_input), False)
+        if self._is_lstm:
+            d_weights = _weight_gradients(d_gates, self._x, hidden)
+        else:
+            d_weights = _weight_gradients(d_gates, self._x) + _weight_gradients(d_mixed, hidden)
+        return [d_input, d_state, *d_weights, d_biases[0], d_biases[0 if self._is_lstm else 1]]
+
+
+def _matrix(array: Array) -> Array:
+    return memory_of(array, tuple(range(array.ndim))).reshape(-1, array.shape[-1])
+
+
+def _weight_gradients(gradient: Array, *inputs: Array) -> list[Array]:
+    """Returns `gradient.T @ x` for each input. It computes the transposes, so that `gradient` is packed only once."""
+    gradient = _matrix(gradient)
+    totals = [empty((x.shape[1], gradient.shape[1])) for x in inputs]
+    for top in range(0, len(gradient), _DEPTH_BLOCK):
+        panels = in_panels(gradient[top : top + _DEPTH_BLOCK])
+        for x, total in zip(inputs, totals):
+            multiply_matrices(_matrix(x[top : top + _DEPTH_BLOCK].T), panels, total, top > 0)
+    return [in_order(total.T, (0, 1)) for total in totals]
+
+
+@functools.cache
+def _forward(is_lstm: int) -> Callable[..., None]:
+    @kernel
+    def run(saved: Any, weight: Array, biases: Array, outputs: Array, times: Array, lengths: Array) -> None:
+        gates, mixed, before, after = saved
+        for time in times:
+            multiply_panels(before[time, 0], weight, mixed[time], bool(is_lstm))
+            if is_lstm:
+                lstm_step(gates[time], biases, before[time], after[time], outputs[time], lengths, time)
+            else:
+                gru_step(gates[time], mixed[time], biases, before[time], after[time], outputs[time], lengths, time)
+
+    return run
+
+
+@functools.cache
+def _backward(is_lstm: int) -> Callable[..., None]:
+    @kernel
+    def run(
+        saved: Any, weight: Array, d_outputs: Array, d_state: Array, changes: Any, times: Array, lengths: Array
+    ) -> None:
+        (gates, mixed, before, after), (d_gates, d_mixed, sums) = saved, changes
+        for time in times[::-1]:
+            now = gates[time], mixed[time], before[time], after[time]
+            results = d_gates[time], d_mixed[time], sums[time]
+            if is_lstm:
+                lstm_step_adjoint(now, d_outputs[time], d_state, results, lengths, time)
+            else:
+                gru_step_adjoint(now, d_outputs[time], d_state, results, lengths, time)
+            multiply_panels(d_mixed[time], weight, d_state[0], True)
+
+    return run
+
+
+@inline
+def _row(array: Array, row: int) -> Any:
+    """Returns a pointer to a row. Rows are counted through all axes but the last."""
+    return advance(pointer(array), row * array.shape[-1])
+
+
+@inline
+def _get(row: Any, part: int, unit: int, units: int) -> Any:
+    return load_first(row, part * units + unit, units - unit)
+
+
+@inline
+def _put(row: Any, part: int, unit: int, units: int, value: Any) -> None:
+    store_first(row, part * units + unit, value, units - unit)
+
+
+@inline
+def _put_and_add(row: Any, sums: Any, part: int, unit: int, units: int, value: Any) -> None:
+    _put(row, part, unit, units, value)
+    _put(sums, part, unit, units, _get(sums, part, unit, units) + value)
+
+
+@inline
+def _clear(row: Any, size: int) -> None:
+    for i in range(0, size, LANES):
+        store_first(row, i, splat(0.0), size - i)
+
+
+@inline
+def _keep_state(before: Array, after: Array, output: Array, row: int) -> None:
+    parts, rows, units = before.shape
+    _clear(_row(output, row), units)
+    for at in range(row, parts * rows, rows):
+        for unit in range(0, units, LANES):
+            _put(_row(after, at), 0, unit, units, _get(_row(before, at), 0, unit, units))
+
+
+@inline
+def lstm_step(
+    gates: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
+) -> None:
+    """Finishes one time step. `gates` holds the sum of both products, and is overwritten with the gates' values."""
+    _, rows, units = before.shape
+    input_bias, hidden_bias = _row(biases, 0), _row(biases, 1)
+    for row in range(rows):
+        if time >= lengths[row]:
+            _keep_state(before, after, output, row)
+            continue
+        gate = _row(gates, row)
+        for part in range(4):
+            for unit in range(0, units, LANES):
+                bias = _get(input_bias, part, unit, units) + _get(hidden_bias, part, unit, units)
+                total = _get(gate, part, unit, units) + bias
+                _put(gate, part, unit, units, tanh(total) if part == 2 else sigmoid(total))
+        for unit in range(0, units, LANES):
+            written = _get(gate, 0, unit, units) * _get(gate, 2, unit, units)
+            cell = fma(_get(gate, 1, unit, units), _get(_row(before, rows + row), 0, unit, units), written)
+            hidden = _get(gate, 3, unit, units) * tanh(cell)
+            _put(_row(after, rows + row), 0, unit, units, cell)
+            _put(_row(after, row), 0, unit, units, hidden)
+            _put(_row(output, row), 0, unit, units, hidden)
+
+
+@inline
+def lstm_step_adjoint(saved: Any, d_output: Array, d_state: Array, changes: Any, lengths: Array, time: int) -> None:
+    """Fills the gradients of both products, and their sums over the rows.
+
+    It moves `d_state` back by one step, except for the part that passes through the state's product.
+    """
+    (gates, _, before, after), (d_gates, _, sums), one = saved, changes, splat(1.0)
+    _, rows, units = before.shape
+    for row in range(rows):
+        gate, out, total = _row(gates, row), _row(d_gates, row), _row(sums, 0)
+        if time >= lengths[row]:
+            _clear(out, 4 * units)
+            continue
+        d_hidden, d_cell = _row(d_state, row), _row(d_state, rows + row)
+        for unit in range(0, units, LANES):
+            input_gate, forget_gate = _get(gate, 0, unit, units), _get(gate, 1, unit, units)
+            candidate, output_gate = _get(gate, 2, unit, units), _get(gate, 3, unit, units)
+            squashed = tanh(_get(_row(after, rows + row), 0, unit, units))
+            hidden = _get(d_hidden, 0, unit, units) + _get(_row(d_output, row), 0, unit, units)
+            cell = fma(hidden * output_gate, one - squashed * squashed, _get(d_cell, 0, unit, units))
+            earlier = _get(_row(before, rows + row), 0, unit, units)
+            _put_and_add(out, total, 0, unit, units, cell * candidate * input_gate * (one - input_gate))
+            _put_and_add(out, total, 1, unit, units, cell * earlier * forget_gate * (one - forget_gate))
+            _put_and_add(out, total, 2, unit, units, cell * input_gate * (one - candidate * candidate))
+            _put_and_add(out, total, 3, unit, units, hidden * squashed * output_gate * (one - output_gate))
+            _put(d_cell, 0, unit, units, cell * forget_gate)
+            _put(d_hidden, 0, unit, units, splat(0.0))
+
+
+@inline
+def gru_step(
+    gates: Array, mixed: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
+) -> None:
+    """Works like `lstm_step`, but the state's product is in `mixed`, whose candidate part the adjoint needs."""
+    _, rows, units = before.shape
+    input_bias, hidden_bias = _row(biases, 0), _row(biases, 1)
+    for row in range(rows):
+        if time >= lengths[row]:
+            _keep_state(before, after, output, row)
+            continue
+        gate, mix = _row(gates, row), _row(mixed, row)
+        for part in range(2):
+            for unit in range(0, units, LANES):
+                total = _get(gate, part, unit, units) + _get(input_bias, part, unit, units)
+                total = total + (_get(mix, part, unit, units) + _get(hidden_bias, part, unit, units))
+                _put(gate, part, unit, units, sigmoid(total))
+        for unit in range(0, units, LANES):
+            recalled = _get(mix, 2, unit, units) + _get(hidden_bias, 2, unit, units)
+            given = _get(gate, 2, unit, units) + _get(input_bias, 2, unit, units)
+            candidate = tanh(fma(_get(gate, 0, unit, units), recalled, given))
+            hidden = fma(_get(gate, 1, unit, units), _get(_row(before, row), 0, unit, units) - candidate, candidate)
+            _put(mix, 2, unit, units, recalled)
+            _put(gate, 2, unit, units, candidate)
+            _put(_row(after, row), 0, unit, units, hidden)
+            _put(_row(output, row), 0, unit, units, hidden)
+
+
+@inline
+def gru_step_adjoint(saved: Any, d_output: Array, d_state: Array, changes: Any, lengths: Array, time: int) -> None:
+    """Works like `lstm_step_adjoint`."""
+    (gates, mixed, before, _), (d_gates, d_mixed, sums), one = saved, changes, splat(1.0)
+    _, rows, units = before.shape
+    for row in range(rows):
+        gate, out, mix_out = _row(gates, row), _row(d_gates, row), _row(d_mixed, row)
+        if time >= lengths[row]:
+            _clear(out, 3 * units)
+            _clear(mix_out, 3 * units)
+            continue
+        for unit in range(0, units, LANES):
+            reset, keep, candidate = _get(gate, 0, unit, units), _get(gate, 1, unit, units), _get(gate, 2, unit, units)
+            hidden = _get(_row(d_state, row), 0, unit, units) + _get(_row(d_output, row), 0, unit, units)
+            d_candidate = hidden * (one - keep) * (one - candidate * candidate)
+            d_reset = d_candidate * _get(_row(mixed, row), 2, unit, units) * reset * (one - reset)
+            d_keep = hidden * (_get(_row(before, row), 0, unit, units) - candidate) * keep * (one - keep)
+            for side in range(2):
+                target, total = mix_out if side else out, _row(sums, side)
+                _put_and_add(target, total, 0, unit, units, d_reset)
+                _put_and_add(target, total, 1, unit, units, d_keep)
+                _put_and_add(target, total, 2, unit, units, d_candidate * reset if side else d_candidate)
+            _put(_row(d_state, row), 0, unit, units, hidden * keep)

@@ -1,0 +1,1 @@
+"""The kernels that slide a window over images: convolution and pooling."""
