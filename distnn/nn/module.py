@@ -61,7 +61,7 @@ class Module:
         self._predict_transform = tuple(transform)
 
     def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
-        """The outputs for any number of rows after `predict_transform`, in evaluation mode: an ndarray, or a tuple."""
+        """Returns the outputs for any number of rows, in evaluation mode and after `predict_transform`, as arrays."""
         return self._predict(inputs, self.predict_transform, batch_size)
 
     def _predict(self, inputs: tuple[Any, ...], transform: Sequence[Transform], batch_size: int = 64) -> Any:

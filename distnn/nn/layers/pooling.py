@@ -1,19 +1,7 @@
 """Pooling layers. The stride defaults to the kernel's size, and an adaptive `output_size` of None to the input's."""
 
 from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.ops.pooling import (
-    OutputSize,
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    adaptive_max_pool1d,
-    adaptive_max_pool2d,
-    avg_pool1d,
-    avg_pool2d,
-    max_pool1d,
-    max_pool2d,
-    output_sizes,
-    pooling_window,
-)
+from distnn.autodiff.ops import pooling
 from distnn.autodiff.ops.sliding import Size
 from distnn.nn.module import Module
 
@@ -21,7 +9,7 @@ from distnn.nn.module import Module
 class _Pool(Module):
     def __init__(self, kernel_size: Size, stride: Size | None, padding: Size, ceil_mode: bool) -> None:
         super().__init__()
-        pooling_window(kernel_size, stride, padding)
+        pooling.pooling_window(kernel_size, stride, padding)
         self.kernel_size = kernel_size
         self.stride = kernel_size if stride is None else stride
         self.padding = padding
@@ -46,14 +34,16 @@ class MaxPool1d(_MaxPool):
     """Takes the largest value in each window of (N, C, L)."""
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return pooling.max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class MaxPool2d(_MaxPool):
     """Takes the largest value in each window of (N, C, H, W)."""
 
     def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
-        return max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu)
+        return pooling.max_pool2d(
+            x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu
+        )
 
 
 class AvgPool1d(_Pool):
@@ -71,7 +61,9 @@ class AvgPool1d(_Pool):
         self.count_include_pad = count_include_pad
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return avg_pool1d(x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad)
+        return pooling.avg_pool1d(
+            x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        )
 
 
 class AvgPool2d(_Pool):
@@ -92,15 +84,15 @@ class AvgPool2d(_Pool):
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         counting = self.ceil_mode, self.count_include_pad, self.divisor_override
-        return avg_pool2d(x, self.kernel_size, self.stride, self.padding, *counting)
+        return pooling.avg_pool2d(x, self.kernel_size, self.stride, self.padding, *counting)
 
 
 class _AdaptivePool(Module):
     _axes: int
 
-    def __init__(self, output_size: OutputSize) -> None:
+    def __init__(self, output_size: pooling.OutputSize) -> None:
         super().__init__()
-        self.output_size = output_sizes(output_size, self._axes)
+        self.output_size = pooling.output_sizes(output_size, self._axes)
 
 
 class AdaptiveAvgPool1d(_AdaptivePool):
@@ -109,7 +101,7 @@ class AdaptiveAvgPool1d(_AdaptivePool):
     _axes = 1
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return adaptive_avg_pool1d(x, self.output_size)
+        return pooling.adaptive_avg_pool1d(x, self.output_size)
 
 
 class AdaptiveAvgPool2d(_AdaptivePool):
@@ -118,7 +110,7 @@ class AdaptiveAvgPool2d(_AdaptivePool):
     _axes = 2
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return adaptive_avg_pool2d(x, self.output_size)
+        return pooling.adaptive_avg_pool2d(x, self.output_size)
 
 
 class AdaptiveMaxPool1d(_AdaptivePool):
@@ -127,7 +119,7 @@ class AdaptiveMaxPool1d(_AdaptivePool):
     _axes = 1
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return adaptive_max_pool1d(x, self.output_size)
+        return pooling.adaptive_max_pool1d(x, self.output_size)
 
 
 class AdaptiveMaxPool2d(_AdaptivePool):
@@ -136,4 +128,4 @@ class AdaptiveMaxPool2d(_AdaptivePool):
     _axes = 2
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return adaptive_max_pool2d(x, self.output_size)
+        return pooling.adaptive_max_pool2d(x, self.output_size)
