@@ -2,10 +2,11 @@
 
 import functools
 
+import numpy as np
 import pyarrow as pa
 
 from distnn import Trainer, nn
-from distnn.data.arrow import is_list, is_vector
+from distnn.data.arrow import VECTOR_TYPE, is_list, is_vector
 from distnn.interop import FittedStage
 from distnn.tabular import defaults
 from distnn.tabular.columns import from_pandas, is_text
@@ -14,6 +15,16 @@ from distnn.tabular.fit import TableRoles, build_network, fit_encoder
 from distnn.tabular.model import Processing
 from distnn.tabular.statistics import ColumnStatistics
 from distnn.tabular.targets import Classes, Quantity
+
+
+def vectors(matrix, sparse):
+    def cell(row, is_sparse):
+        indices = np.flatnonzero(row)
+        if is_sparse:
+            return {"type": 0, "size": len(row), "indices": indices, "values": row[indices]}
+        return {"type": 1, "values": row}
+
+    return pa.array(list(map(cell, matrix, np.broadcast_to(sparse, len(matrix)))), VECTOR_TYPE)
 
 
 def encoding_of(name, array, zone):

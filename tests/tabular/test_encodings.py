@@ -1,7 +1,4 @@
 import datetime as dt
-import functools
-import pickle
-from collections import Counter
 from decimal import Decimal
 
 import numpy as np
@@ -9,59 +6,17 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from distnn.data.arrow import VECTOR_TYPE
 from distnn.data.columns import DataError
 from distnn.data.values import to_dense
-from distnn.tabular.columns import as_seconds, as_text, missing_rows
-from distnn.tabular.encodings import Scale
-from distnn.tabular.statistics import NARROW, SAMPLE_SIZE, NumberSketch
-from distnn.tabular.targets import Classes
-from tests.tabular.tables import encoder_of, roles_of, statistics_of
+from distnn.tabular.statistics import NARROW
+from tests.tabular.tables import encoder_of, vectors
 
 RNG = np.random.default_rng(0)
-
-
-def vectors(matrix, sparse):
-    def cell(row, is_sparse):
-        indices = np.flatnonzero(row)
-        if is_sparse:
-            return {"type": 0, "size": len(row), "indices": indices, "values": row[indices]}
-        return {"type": 1, "values": row}
-
-    return pa.array(list(map(cell, matrix, np.broadcast_to(sparse, len(matrix)))), VECTOR_TYPE)
 
 
 def encoded(encoder, **columns):
     columns = {name: each if isinstance(each, pa.Array) else pa.array(each) for name, each in columns.items()}
     return [to_dense(values, values.shape[1:]) for values in encoder.encode(columns)]
-
-
-def test_what_is_learned_does_not_depend_on_order_or_partitioning():
-    rows = 9000
-    heavy = np.where(RNG.random(rows) < 0.6, RNG.choice([0.0, -0.0], rows), RNG.lognormal(0, 3, rows))
-    columns = {
-        "heavy": pa.array(heavy, mask=RNG.random(rows) < 0.1),
-        "time": pa.array(RNG.integers(0, 2**50, rows), pa.timestamp("us", "UTC")),
-        "word": pa.array(RNG.zipf(1.5, rows).astype(str)),
-        "narrow": pa.array(list(RNG.normal(size=(rows, 3))), mask=np.arange(rows) < 50),
-        "wide": vectors(RNG.normal(size=(rows, 300)) * (RNG.random((rows, 300)) < 0.01), RNG.random(rows) < 0.7),
-    }
-    whole = encoder_of(columns, max_categories=40)
-    assert len(np.unique(heavy)) > SAMPLE_SIZE and whole.encodings[2].rare is None
-    for order, cuts in (np.arange(rows), [0, 1, 40]), (RNG.permutation(rows), [5, 3000, 3000, 8000]):
-        assert repr(encoder_of(columns, np.split(order, cuts), max_categories=40)) == repr(whole)
-
-
-def test_the_statistics_of_ids_stay_small():
-    def size(rows):
-        ids = np.arange(rows)
-        columns = {"text": pa.array(ids).cast(pa.string()), "number": pa.array(ids), "label": pa.array(ids % 2)}
-        roles = roles_of(columns)
-        found = statistics_of(columns, roles, np.array_split(ids, 10))
-        assert found.uncounted == ["text"]
-        return len(pickle.dumps(found))
-
-    assert max(size(60_000), size(200_000)) < 80_000
 
 
 def test_long_texts_are_kept_apart_but_not_kept():
@@ -188,36 +143,6 @@ def test_a_column_that_would_be_misread_is_refused(trained, given, message):
         encoded(encoder_of({"x": pa.array(trained)}), x=given)
 
 
-def test_missing_finds_elements_at_any_depth():
-    nested = pa.array([[[9.0]], [[1.0, 2.0]], None, [[1.0], [np.nan]], [[None]], [None], []]).slice(1)
-    assert missing_rows(nested).tolist() == [False, True, True, True, True, False]
-
-
-@pytest.mark.parametrize(
-    ("labels", "values", "predictions"),
-    [
-        (["b", "a", "c"], ["a", "b", "c"], [1, 0, 2]),
-        ([True], [False, True], [1]),
-        ([3.0, 1.0], [0.0, 1.0, 2.0, 3.0], [3, 1]),
-        ([1, -1], [-1, 1], [1, -1]),
-        ([10_001, 200], [200, 10_001], [10_001, 200]),
-    ],
-)
-def test_classes(labels, values, predictions):
-    column = pa.array(labels)
-    classes = Classes.of("y", Counter(as_text("y", column).to_pylist()), type(labels[0]))
-    results = classes.decode(np.eye(len(values))[classes.encode(column)])
-    assert repr(classes.values) == repr(values) and results["predictedLabel"].to_pylist() == labels
-    assert results["prediction"].to_pylist() == classes.indexed(column).to_pylist() == predictions
-
-
-def test_the_second_raw_score_ranks_rows_as_the_probability_does():
-    results = Classes("y", [0, 1]).decode(RNG.normal(size=(50, 2)) * 5)
-    raw, probability = (np.array(results[name].to_pylist()) for name in ("rawPrediction", "probability"))
-    assert (raw[:, 1].argsort() == probability[:, 1].argsort()).all()
-    np.testing.assert_allclose(np.exp(raw) / np.exp(raw).sum(axis=1, keepdims=True), probability)
-
-
 @pytest.mark.parametrize("rows", [300, 60_000])
 @pytest.mark.parametrize(
     ("typed", "written"),
@@ -290,38 +215,3 @@ def test_ids_that_a_float_has_rounded_are_refused():
     assert encoded(encoder, x=[7.0, np.nan])[0].ravel().tolist() == [10, 1]
     with pytest.raises(DataError, match=r"rounded the ids.*'Int64'"):
         encoded(encoder, x=pa.array(pd.Series([*ids, None], dtype=float)))
-
-
-def test_a_row_of_weight_2_is_two_copies_of_it():
-    weights = RNG.integers(0, 4, 700)
-    columns = {
-        "number": pa.array(RNG.normal(size=700), mask=RNG.random(700) < 0.1),
-        "word": pa.array([f"word {number}" for number in RNG.integers(0, 300, 700)]),
-        "vector": pa.array(list(RNG.normal(size=(700, 2))), mask=RNG.random(700) < 0.1),
-    }
-    copies = {name: array.take(np.repeat(np.arange(700), weights)) for name, array in columns.items()}
-    assert encoder_of(columns | {"weight": pa.array(weights)}, weight="weight") == encoder_of(copies)
-
-
-def test_each_classs_weight_is_the_same_sum_in_any_order():
-    columns = {"label": pa.array(RNG.integers(0, 2, 900)), "weight": pa.array(RNG.lognormal(-9, 4, 900))}
-    roles = roles_of(columns, weight="weight")
-    sums = statistics_of(columns, roles).class_weights
-    assert statistics_of(columns, roles, np.array_split(RNG.permutation(900), 7)).class_weights == sums
-    np.testing.assert_allclose([float(sums[label]) for label in "01"], np.bincount(*columns.values()), rtol=1e-6)
-
-
-@pytest.mark.parametrize("common", [0.0, 7.0, -3.0])
-def test_a_value_that_most_rows_have_counts_among_many_distinct_ones(common):
-    rng = np.random.default_rng(0)
-    numbers = rng.permutation(np.concatenate([np.full(90_000, common), rng.normal(150, 100, 10_000)]))
-    sketch = NumberSketch.of(numbers)
-    scale = Scale.of(sketch, 8)
-    assert (scale.median, scale.mean, scale.deviation) == pytest.approx((common, numbers.mean(), numbers.std()), 0.01)
-    for parts in np.array_split(numbers, 7), np.array_split(np.sort(numbers), 40):
-        assert Scale.of(functools.reduce(NumberSketch.merge, map(NumberSketch.of, parts)), 8) == scale
-
-
-def test_times_as_text_may_have_an_offset_or_not_from_row_to_row():
-    texts = pa.array(["1970-01-01T01:00:00Z", "1970-01-01 02:00:00", "1970-01-01", "", None])
-    np.testing.assert_array_equal(as_seconds("at", texts, "Europe/Berlin"), [7200, 7200, 0, np.nan, np.nan])
