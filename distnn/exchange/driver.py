@@ -22,7 +22,6 @@ from distnn.exchange.sums import Arrays, Sum, SumSpec, Total
 from distnn.exchange.transport.channel import Channel, ChannelError, timeout_error, transfer
 from distnn.exchange.transport.shared_memory import SharedRows, attach
 from distnn.exchange.tree import CHUNK, Adder, Stream, Touched, subtrees
-from distnn.kernels.bfloat16 import expand
 from distnn.kernels.selection import kth_largest
 
 MAX_LAG_STEPS = 64  # These two limit the totals that are kept for late tasks.
@@ -39,13 +38,10 @@ class DriverSum(Sum):
         super().__init__(spec, hosted)
         self._channel = channel
         self._step = 0
-        self._request = np.zeros(_REQUEST_FIELDS + len(self._subtrees) * spec.header_size)
-        tallies, self._counts = spec.split(self._request[_REQUEST_FIELDS:], len(self._subtrees))
+        self._request, tallies, self._counts = spec.header(_REQUEST_FIELDS, len(self._subtrees))
         self._tallies = list(tallies)
-        self._reply = np.zeros(_REPLY_FIELDS + spec.header_size)
-        (self._total_tally,), self._total_counts = spec.split(self._reply[_REPLY_FIELDS:], 1)
+        self._reply, (self._total_tally,), self._total_counts = spec.header(_REPLY_FIELDS, 1)
         self._totals: list[np.ndarray] = []
-        self._expanded = np.empty(spec.size, np.float32)
         channel.name = "the driver"
         channel.timeout_s = 2 * spec.timeout_s  # The driver should give up first, as it knows who is missing.
         channel.send({"hosted": self.hosted})
@@ -92,8 +88,7 @@ class DriverSum(Sum):
         self._step += 1
         last, last_s, dropped, behind = self._reply[:_REPLY_FIELDS].tolist()
         self.behind = bool(behind)
-        gradient = expand(total, self._expanded) if spec.compression else total
-        return self._timed(gradient, self._total_tally.copy(), int(last), last_s, int(dropped), merged)
+        return self._finish(total, self._total_tally.copy(), int(last), last_s, int(dropped), merged)
 
     def _open_totals(self) -> np.ndarray:
         kept = self._channel.receive().message["kept"]
@@ -159,8 +154,7 @@ class _Task:
         self.channel = channel
         self.hosted = channel.receive().message["hosted"]
         self.firsts = [subtree.start for subtree in subtrees(self.hosted, spec.replicas)]
-        self.request = np.zeros(_REQUEST_FIELDS + len(self.firsts) * spec.header_size)
-        self.tallies, self.counts = spec.split(self.request[_REQUEST_FIELDS:], len(self.firsts))
+        self.request, self.tallies, self.counts = spec.header(_REQUEST_FIELDS, len(self.firsts))
         self.touched: list[Touched] = []
         self.step = -1  # The step of its latest request.
         self.terms: Sequence[np.ndarray | Stream]
@@ -181,8 +175,8 @@ class _Result:
     """The buffers that hold one step's sums, ready to send."""
 
     def __init__(self, spec: SumSpec, total: np.ndarray) -> None:
-        self.reply, self.total = np.zeros(_REPLY_FIELDS + spec.header_size), total
-        (self.tally,), self.counts = spec.split(self.reply[_REPLY_FIELDS:], 1)
+        self.reply, (self.tally,), self.counts = spec.header(_REPLY_FIELDS, 1)
+        self.total = total
         self.rows: list[np.ndarray] = []
 
     def buffers(self, channel: Channel) -> list[np.ndarray]:

@@ -21,7 +21,6 @@ from distnn.exchange.transport.channel import Channel, ChannelError, ChannelTime
 from distnn.exchange.transport.listener import Listener
 from distnn.exchange.transport.shared_memory import SharedRows, attach
 from distnn.exchange.tree import Adder, Touched, subtrees
-from distnn.kernels.bfloat16 import expand
 
 ONE_ROUND_ELEMENTS = 1 << 17  # Up to this many from all its peers, adding everything is faster than a second round.
 _SPIN_S = 3e-4  # How long a task polls before it sleeps.
@@ -56,7 +55,6 @@ class PeerSum(Sum):
         self._mesh = _Mesh(credentials, host, bind_host, spec.timeout_s, shared_memory)
         self.address = self._mesh.address
         self._step = 0
-        self._expanded = np.empty(spec.size, np.float32)
 
     def join(self, task: int, tasks: int, root: Address) -> None:
         """Connects to the other tasks. Every task calls this once, with its own index and the `address` of task 0."""
@@ -77,9 +75,7 @@ class PeerSum(Sum):
         self._one_round = has_one_round(spec.size, tasks)
         bounds = [spec.size * index // tasks for index in range(tasks + 1)]
         owned = [slice(0, spec.size) if self._one_round else slice(*bounds[i : i + 2]) for i in range(tasks)]
-        self._headers = [np.zeros(_HEADER_FIELDS + len(nodes) * spec.header_size) for nodes in firsts]
-        parts = (spec.split(header[_HEADER_FIELDS:], len(nodes)) for header, nodes in zip(self._headers, firsts))
-        tallies, self._counts = zip(*parts)
+        self._headers, tallies, self._counts = zip(*(spec.header(_HEADER_FIELDS, len(nodes)) for nodes in firsts))
         self._header, self._own_tallies, self._owned = self._headers[task], list(tallies[task]), owned[task]
 
         channels = sorted(self._mesh.channels.items())  # All tasks share memory in this order, to avoid deadlock.
@@ -142,8 +138,7 @@ class PeerSum(Sum):
         tally = self._tally_adder.add(self._tallies, np.empty(self.spec.tally_size))
         times_s = [header.item(1) for header in self._headers]
         last_s = max(times_s)
-        gradient = expand(self._total, self._expanded) if self.spec.compression else self._total
-        return self._timed(gradient, tally, times_s.index(last_s), last_s, 0, merged)
+        return self._finish(self._total, tally, times_s.index(last_s), last_s, 0, merged)
 
     def _merge(self, own: list[Touched]) -> Touched:
         channels = self._mesh.channels

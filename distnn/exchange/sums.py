@@ -39,16 +39,14 @@ class SumSpec:
             raise ValueError(f"compression is {self.compression!r}, but it must be None or 'bf16'.")
 
     @property
-    def header_size(self) -> int:
-        return self.tally_size + len(self.widths)
-
-    @property
     def wire_dtype(self) -> type:
         return np.uint16 if self.compression else np.float32
 
-    def split(self, header: np.ndarray, nodes: int) -> tuple[np.ndarray, np.ndarray]:
-        """Splits a float64 header of `nodes * header_size` into views of the subtrees' tallies and row counts."""
-        return header[: nodes * self.tally_size].reshape(nodes, self.tally_size), header[nodes * self.tally_size :]
+    def header(self, fields: int, nodes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns a float64 header, with views of the subtrees' tallies and row counts that follow its `fields`."""
+        end = fields + nodes * self.tally_size
+        header = np.zeros(end + nodes * len(self.widths))
+        return header, header[fields:end].reshape(nodes, self.tally_size), header[end:]
 
     def check_cover(self, hosted: Iterable[Sequence[int]]) -> None:
         ids = sorted(replica for replicas in hosted for replica in replicas)
@@ -89,6 +87,7 @@ class Sum(ABC):
         for subtree in self._subtrees:
             self._adders.append((slice(start, start + len(subtree)), Adder(subtree), Adder(subtree, np.float64)))
             start += len(subtree)
+        self._expanded = np.empty(spec.size, np.float32)
         self._left_at = perf_counter()  # When the previous sum returned.
         self._busy_s = 0.0  # How long the task worked between that sum and this one.
 
@@ -117,9 +116,12 @@ class Sum(ABC):
     def _exchange(self, gradients: Arrays, tallies: Arrays, touched: list[Touched]) -> Total:
         """Adds this task's part to those of the others. `touched` has an entry for each subtree, or is empty."""
 
-    def _timed(
+    def _finish(
         self, gradient: np.ndarray, tally: np.ndarray, last: int, last_s: float, dropped: int, touched: Touched
     ) -> Total:
+        """Returns the `Total`, with the gradient in float32 and this task's times."""
+        if self.spec.compression:
+            gradient = expand(gradient, self._expanded)
         # All tasks leave a sum together, so the gap between their working times is the wait, even if clocks disagree.
         entered_at, self._left_at = self._left_at + self._busy_s, perf_counter()
         spent_s = self._left_at - entered_at
@@ -158,11 +160,9 @@ class LocalSum(Sum):
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec, range(spec.replicas))
         self._rows: list[np.ndarray] = [np.empty(spec.size, spec.wire_dtype)]
-        self._expanded = np.empty(spec.size, np.float32)
 
     def _exchange(self, gradients: Arrays, tallies: Arrays, touched: list[Touched]) -> Total:
         tally = np.empty(self.spec.tally_size)
         self._add_tallies(tallies, [tally])
         (total,) = self._add_subtrees(gradients, self._rows)
-        gradient = expand(total, self._expanded) if self.spec.compression else total
-        return self._timed(gradient, tally, 0, self._busy_s, 0, touched[0] if touched else ())
+        return self._finish(total, tally, 0, self._busy_s, 0, touched[0] if touched else ())
