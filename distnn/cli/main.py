@@ -1,4 +1,4 @@
-"""The commands and their help. Each imports its work only when it runs, so that --help does not wait for pyspark."""
+"""Defines the commands and their help. Each imports its code when it runs, so that --help does not wait for pyspark."""
 
 import contextlib
 import json
@@ -37,7 +37,7 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
         yield
     except click.UsageError as error:
         hint = f"See '{(error.ctx or ctx).command_path} --help'."
-        from distnn.storage import hide_credentials  # Here, as --help should not wait for pyarrow.
+        from distnn.storage import hide_credentials  # It imports pyarrow, which --help should not wait for.
 
         raise click.UsageError(f"{hide_credentials(' '.join(error.format_message().split()))} {hint}") from None
     except (click.exceptions.Exit, click.Abort, BrokenPipeError):
@@ -113,9 +113,9 @@ def main() -> None:
 @click.option("--weight", metavar="COLUMN", help="A column with each row's weight.")
 @click.option("--balanced", is_flag=True, help="Weigh the classes equally, however rare they are.")
 @click.option("--validation", metavar="DATA", help="Data to measure after each epoch.")
-@click.option("--patience", type=COUNT, help="Stop after so many epochs without a better validation loss.")
+@click.option("--patience", type=COUNT, help="Stop after this many epochs without a better validation loss.")
 @click.option("--epochs", type=COUNT, help="Passes over the data. [default: from the number of rows]")
-@click.option("--batch-size", type=COUNT, help="Rows a step. [default: from the number of rows]")
+@click.option("--batch-size", type=COUNT, help="Rows in each step. [default: from the number of rows]")
 @click.option("--lr", type=click.FloatRange(min=0, min_open=True), callback=_finite, help="The learning rate.")
 @click.option("--hidden", metavar="128,64", callback=_sizes, help="Tables: the sizes of the hidden layers.")
 @click.option("--network", type=click.Choice(_NETWORKS), help="Images. [default: lenet5 for IDX, or else resnet20]")

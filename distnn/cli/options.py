@@ -23,10 +23,10 @@ COUNT = click.IntRange(min=1)
 
 _FORMATS = ("csv", "parquet", "json", "libsvm", "images", "cifar", "idx")
 _SQL_SETTINGS = {
-    "spark.sql.session.timeZone": "UTC",  # A file means the same on every machine.
+    "spark.sql.session.timeZone": "UTC",  # So that a file reads the same on every machine.
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252.
     "spark.sql.caseSensitive": "true",  # Spark would otherwise keep only one of the JSON keys Age and age.
-    "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # The folder shop=007 is not shop 7.
+    "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # Spark would read shop=007 as shop 7.
     "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS",  # Spark's default does not say that a time is in UTC.
 }
 
@@ -132,7 +132,7 @@ def start_spark() -> SparkSession:
     if not running:
         ctx.call_on_close(shared.stop)
     if not running and not is_submitted():  # Under spark-submit, the cluster's log level holds.
-        shared.sparkContext.setLogLevel("WARN" if ctx.meta.get("debug") else "OFF")  # Its errors come with traces.
+        shared.sparkContext.setLogLevel("WARN" if ctx.meta.get("debug") else "OFF")  # Spark logs errors with traces.
         for name in "DataFrameQueryContextLogger", "SQLQueryContextLogger":
             logging.getLogger(name).disabled = not ctx.meta.get("debug")
     spark = shared.newSession()

@@ -23,7 +23,7 @@ MODEL = STAGE._replace(noun="a model that distnn train saved", marker=f"/{NOTE}"
 _NOTE_VERSION = 1
 _ENDINGS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 _NOT_WRITTEN = (".xlsx", ".xls", ".gz", ".zip", ".txt")
-# A formula starts with = + - or @. But signs alone, a number, or words with no cell's address among them run nothing.
+# A formula starts with = + - or @, but signs alone, a number, or words without a cell's address are harmless.
 _HARMLESS = r"[-+=@/\s]*|[-+][\d.,'\s]*(e[-+]?\d+\s*)?|[-+@]{1,3}(?!.*\b[a-z]{1,3}\$?\d+\b)[\w .,%$']*"
 _FORMULA = rf"(?i)\A\s*(?=[-+=@\uff0b\uff0d\uff1d\uff20])(?!({_HARMLESS})\Z)"
 _TIME = "yyyy-MM-dd'T'HH:mm:ss.SSSSSS"  # Spark's own format drops the microseconds.

@@ -37,8 +37,8 @@ def read_parquet(spark: SparkSession, load: Callable[..., DataFrame], files: dic
     except pa.ArrowException as error:
         raise ValueError(f"The columns of {place} conflict: {error}. Give each one name and one type.") from None
     keys = next(iter(files.values()))
-    new_keys = [key for key in keys if key not in merged.names]  # Spark would put a folder's value over the file's.
-    folders = pa.table({key: _typed([values[key] for values in files.values()]) for key in new_keys})
+    new_keys = [key for key in keys if key not in merged.names]  # Spark would replace such a column of the file.
+    folders = pa.table({key: _folder_column([values[key] for values in files.values()]) for key in new_keys})
     agree = all(field.type == merged.field(field.name).type for part in parts for field in part)
     if agree and len(new_keys) == len(keys) and not _NOT_FOR_SPARK.search(str([*schemas, *codecs])):
         casts = {key.name: quoted(key.name).cast(key.dataType) for key in from_arrow_schema(folders.schema)}
@@ -86,8 +86,8 @@ def _for_spark(field: pa.Field) -> pa.Field:
     return pa.field(field.name, _NEAREST.get(re.split(r"\W", str(kind))[0], kind))
 
 
-def _typed(values: list[str | None]) -> pa.Array:
-    """Reads folders' values as numbers or dates only if they would be written the same again, which 007 would not."""
+def _folder_column(values: list[str | None]) -> pa.Array:
+    """Reads folders' values as numbers or dates if that loses nothing of their spelling, so 007 stays text."""
     for parse in int, float, datetime.date.fromisoformat:
         with contextlib.suppress(ValueError, OverflowError):
             if any(values) and all(value is None or str(parse(value)) == value for value in values):

@@ -85,6 +85,7 @@ class Table:
 
 
 def find_source(path: str, format: str | None) -> Source:
+    """Finds the format and the files of a data set. It refuses a folder whose rows would be read wrongly."""
     path = place = storage.without_credentials(path)
     if storage.is_file(path):
         if not _is_visible(PurePosixPath(path).name):
@@ -94,7 +95,7 @@ def find_source(path: str, format: str | None) -> Source:
                 f"The name {place!r} does not say what the file holds. Pass --format with one of "
                 f"{', '.join(TABLE_ENDINGS)}. Save a workbook as CSV; for images, give their folder."
             )
-        return Source(path, format, {_readable(path): {}})
+        return Source(path, format, {_checked_name(path): {}})
     if not storage.is_folder(path):
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", place)
 
@@ -125,7 +126,7 @@ def find_source(path: str, format: str | None) -> Source:
                 f"Subfolders named KEY=VALUE must lie directly in {place!r}, with the same keys for every part, but "
                 f"it has {names.listed(sorted({parts[0], name}))}. Move the parts, or name a subfolder."
             )
-    return Source(path, format, {_readable(storage.join(path, name)): values[name] for name in parts})
+    return Source(path, format, {_checked_name(storage.join(path, name)): values[name] for name in parts})
 
 
 def _logs_above(path: str) -> Iterator[str]:
@@ -160,10 +161,11 @@ def _folder_values(name: str) -> dict[str, str | None]:
 
 
 def _is_visible(name: str) -> bool:
+    """Tells whether Spark reads a file or folder of this name."""
     return not name.startswith((".", "_")) or (name[0] == "_" and "=" in name)
 
 
-def _readable(file: str) -> str:
+def _checked_name(file: str) -> str:
     system, path = storage.resolve(file)
     if isinstance(system, fs.LocalFileSystem) and ":" in PurePosixPath(path).name:
         raise ValueError(f"Spark cannot read a file with a colon in its name, as {file!r} has. Rename it.")
@@ -221,6 +223,6 @@ def _check_spelling(frame: DataFrame, columns: dict[str, str], place: str) -> No
 
 
 def _load(spark: SparkSession, source: Source, files: Iterable[str], **options: Any) -> DataFrame:
-    """Runs Spark's reader on a list of files, as from a folder it would pass over plain subfolders."""
+    """Runs Spark's reader on a list of files, as it would skip a folder's plain subfolders."""
     folders = {"basePath": spark_path(source.path)} if any(source.files.values()) else {"recursiveFileLookup": True}
     return spark.read.load(list(map(spark_pattern, files)), source.format, **folders, **options)

@@ -2,6 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from distnn.cli import main
+from tests.cli.people import QUICK, TRAIN
 
 
 @pytest.fixture
@@ -19,3 +20,14 @@ def distnn(spark, tmp_path, monkeypatch):
         return error
 
     return run
+
+
+@pytest.fixture(scope="session")
+def model(sessions, tmp_path_factory):
+    sessions.get()
+    folder = tmp_path_factory.mktemp("trained")
+    TRAIN.to_csv(folder / "train.csv", index=False)
+    options = "--label", "Income", "--ignore", "id,score", "--na", "-999", "--out", folder / "model", *QUICK
+    result = CliRunner().invoke(main, ["train", str(folder / "train.csv"), *map(str, options)], catch_exceptions=False)
+    assert result.exit_code == 0 and "Reading as numbers: 'net.pay'." in result.output, result.output
+    return folder / "model"

@@ -72,6 +72,7 @@ def test_values(texts, options, values):
         (["12%", "13 kg", "(4.5)", "7-", "3 €"], {}, "5 of its 5 values"),
         (["1,234"], {}, "'1,234', which can be read in two ways. Pass --decimal"),
         (["1.234"], {"separator": ";"}, "Pass --decimal"),
+        (["2.900"], {"training_marks": [","]}, "Pass --decimal"),
         (["1.5", "2,5"], {}, "has both '1.5' and '2,5'"),
         (["1.5"], {"decimal": ","}, "'1.5', which does not fit --decimal ,"),
         (["01/02/2024"], {}, "Pass --dates"),

@@ -7,6 +7,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from distnn.cli.options import Dialect
+from distnn.cli.read import find_source, read_table
+
 
 def write(name, rows=1, **columns):
     frame, path = pd.DataFrame({"x": range(rows), **columns}), Path(name)
@@ -102,6 +105,13 @@ def test_a_databricks_folder_gives_only_its_committed_rows(distnn):
     assert distnn("inspect", "t").startswith("50 rows")
 
 
+def test_the_index_of_pandas_counts_as_unnamed(spark, tmp_path):
+    pd.DataFrame({"x": [1, 2], "Unnamed: 0": [4, 1]}, index=[5, 5]).to_parquet(tmp_path / "a.parquet")
+    table = read_table(spark, find_source(str(tmp_path / "a.parquet"), None), Dialect())
+    assert table.unnamed == ["Unnamed: 0", "__index_level_0__"]
+
+
+@pytest.mark.slow
 def test_the_index_of_pandas_is_no_feature(distnn):
     pd.DataFrame({"x": [1, 2, 3, 4], "Unnamed: 0": [4, 1, 9, 9], "label": list("aabb")}, index=[5, 2, 2, 8]).to_parquet(
         "a.parquet"

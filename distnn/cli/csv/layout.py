@@ -23,7 +23,7 @@ _SEPARATORS = "\t;|,"  # The comma loses a tie, as it may be a decimal one.
 
 
 class Layout(NamedTuple):
-    """Where the table lies in a file."""
+    """Describes where the table lies in a file."""
 
     separator: str
     line_end: str
@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> Layout | None:
-    """Returns None if the file has no data. `expected` are names that help to tell the header from other rows."""
+    """Finds a file's layout, or None if it has no data. `expected` are column names that help to find the header."""
     place = repr(storage.without_credentials(file))
     with open_text(file, dialect.encoding) as text:
         head = text.read(_HEAD_CHARACTERS)
@@ -64,7 +64,7 @@ def find_layout(file: str, dialect: Dialect, expected: Sequence[str] = ()) -> La
     names = [numbered(index) for index in range(width)]
     if dialect.columns or has_header:
         names = _checked_names(list(dialect.columns) or rows[top], data, width, place)
-    line_end = "\r" if head.count("\r") > 2 * head.count("\n") else "\n"  # Of "\r\n", the first is a trailing space.
+    line_end = "\r" if head.count("\r") > 2 * head.count("\n") else "\n"  # Spark trims the "\r" of "\r\n".
     return Layout(separator, line_end, names, has_header, rows[: top + has_header])
 
 
@@ -81,7 +81,7 @@ def _separator_score(head: str, separator: str) -> tuple[int, bool]:
 
 
 def _row_with_names(rows: list[Row], expected: Sequence[str]) -> int | None:
-    """Finds the row that has at least half of the expected names, and passes over a title that mentions one."""
+    """Finds the row that has at least half of the expected names, and skips a title that mentions one."""
     names = {fold(name) for name in expected if not name.isdigit()}
     width = _usual_width(rows)
     found = [
@@ -105,7 +105,7 @@ def _starts_table(row: Row, width: int, below: list[Row]) -> bool:
 
 
 def _is_header(row: Row, below: list[Row]) -> bool:
-    """A header has a word above a column of values, or else has only words that its columns do not repeat."""
+    """Tells a header by a word above a column of values, or else by having only words that do not recur below."""
     others = (each for each in below if each != row)  # Joined files repeat their header.
     columns = zip(row, itertools.zip_longest(*others, fillvalue=""))
     if any(_are_values([name]) == {False} and _are_values(column) == {True} for name, column in columns):
@@ -121,6 +121,7 @@ def _are_values(texts: Sequence[str]) -> set[bool]:
 
 
 def _checked_names(header: Row, data: list[Row], width: int, place: str) -> list[str]:
+    """Returns a name for each of `width` columns. Only an empty column may lie beyond the header's end."""
     usual = [row for row in data if len(row) == width]
     if any(header[width:]) or any(any(row[len(header) :]) for row in usual):
         raise ValueError(

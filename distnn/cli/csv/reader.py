@@ -1,4 +1,4 @@
-"""Reads CSV files through Spark, with every cell as text, and refuses those of which it would lose or shift cells."""
+"""Reads CSV files through Spark, with every cell as text, and refuses a file in which Spark would lose cells."""
 
 import codecs
 import logging
@@ -49,12 +49,12 @@ def read_csv(
         maxColumns=MAX_COLUMNS + 1,
         maxCharsPerColumn=MAX_CELL_CHARACTERS,
     )
-    frame = frame.where(~_repeats(columns, layout.above))  # Spark's header option skips only one line.
+    frame = frame.where(~_is_one_of(columns, layout.above))  # Spark's header option skips only one line.
     totals = _check(frame, columns, files, layout, dialect.encoding)
     if skipped := layout.above[: len(layout.above) - layout.has_header] + totals:
         logger.info("Skipping titles and totals: %s.", names.listed([" ".join(row).strip() for row in skipped]))
     keys = [key for key in frame.columns[len(columns) + 1 :] if not names.matches(key, own)]
-    rows = frame.where(~_repeats(columns, [[], *totals])).select(*columns, *map(quoted, keys))
+    rows = frame.where(~_is_one_of(columns, [[], *totals])).select(*columns, *map(quoted, keys))
     return rows.toDF(*own, *keys), layout
 
 
@@ -66,7 +66,7 @@ def _common_layout(files: list[str], place: str, dialect: Dialect, expected: Seq
             continue
         common = common or layout
         filled.append(file)
-        if _outline(layout) != _outline(common):
+        if _comparable(layout) != _comparable(common):
             raise ValueError(
                 f"The files of {place} must be laid out alike, but {filled[0]!r} and {file!r} are not. Their columns "
                 f"are {names.listed(common.names)} and {names.listed(layout.names)}."
@@ -78,18 +78,18 @@ def _common_layout(files: list[str], place: str, dialect: Dialect, expected: Seq
     return common, filled
 
 
-def _outline(layout: Layout) -> object:
+def _comparable(layout: Layout) -> object:
     return layout.line_end, list(map(names.fold, layout.names)), layout.above[:-1], len(layout.above)
 
 
-def _repeats(columns: list[str], rows: list[Row]) -> Column:
+def _is_one_of(columns: list[str], rows: list[Row]) -> Column:
     """Tells whether a row has the same words as one of `rows`."""
-    unseen, gaps = '"\0\ufeff', r"[\x01-\x20\u00a0]+"
-    texts = (" ".join(row[: len(columns)]).translate(str.maketrans("", "", unseen)) for row in rows)
+    invisible, gaps = '"\0\ufeff', r"[\x01-\x20\u00a0]+"
+    texts = (" ".join(row[: len(columns)]).translate(str.maketrans("", "", invisible)) for row in rows)
     wanted = [re.sub(gaps, " ", text).strip(" ") for text in texts]
     if len(wanted) == 1 and wanted[0] and not any(map(str.isalpha, wanted[0])):  # The header "0,1" may be a row too.
         wanted = []
-    return F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), unseen, ""), gaps, " ")).isin(wanted)
+    return F.trim(F.regexp_replace(F.translate(F.concat_ws(" ", *columns), invisible, ""), gaps, " ")).isin(wanted)
 
 
 def _check(frame: DataFrame, columns: list[str], files: list[str], layout: Layout, encoding: str) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Splits a CSV file into rows with Python's csv module, which can name the line of a fault. Spark's reader cannot."""
+"""Splits a CSV file into rows with Python's csv module, which can name the line of an error. Spark's reader cannot."""
 
 import contextlib
 import csv
@@ -19,7 +19,7 @@ Row = list[str]
 
 @contextlib.contextmanager
 def open_text(file: str, encoding: str) -> Iterator[TextIO]:
-    """Opens a file, and unpacks it if its name asks for that. A fault found in the block gets the file's name."""
+    """Opens a file, and decompresses it if its name says so. An error in the block gets the file's name."""
     system, path = storage.resolve(file)
     place = repr(storage.without_credentials(file))
     try:
@@ -60,8 +60,8 @@ def read_rows(text: Iterable[str], separator: str) -> Iterator[tuple[int, Row]]:
 
 
 def check_rows(file: str, encoding: str, separator: str, width: int, above: list[Row]) -> tuple[int, Row | None]:
-    """Raises an error for the first faulty row. Returns how many rows span lines, and a last row of totals, if any."""
-    long_rows, swallowing, totals, number = 0, [], [], 0
+    """Raises an error for the first bad row. Returns how many rows span lines, and a last row of totals, if any."""
+    long_rows, suspects, totals, number = 0, [], [], 0
     with open_text(file, encoding) as text:
         first = text.readline()
         for number, row in read_rows(itertools.chain([first], text), separator):
@@ -73,12 +73,12 @@ def check_rows(file: str, encoding: str, separator: str, width: int, above: list
             if _spans_lines(row):
                 long_rows += 1
                 if any(_holds_rows(cell, separator, width, f"{separator} " in first) for cell in row):
-                    swallowing.append(number)
+                    suspects.append(number)
             if re.fullmatch(TOTAL, row[0].strip()):
                 totals.append(number)
-        if 0 < long_rows == len(swallowing):  # One true cell of several lines shows that the quotes are meant.
+        if 0 < long_rows == len(suspects):  # One plausible cell of several lines shows that the quotes are meant.
             raise csv.Error(
-                f"has a quote in line {swallowing[0]:,} that makes one cell of the rows below it. Close it, or remove "
+                f"has a quote in line {suspects[0]:,} that makes one cell of the rows below it. Close it, or remove "
                 "it. If they really are one cell, save the table as Parquet or JSON lines."
             )
     return long_rows, row if totals == [number] else None
