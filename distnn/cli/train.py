@@ -99,7 +99,7 @@ def _fit(data: _Data, options: TrainOptions) -> Any:
             validation = validation.withColumn(label, F.array(*map(F.lit, classes))[index])
         # A union with no rows gives both the same columns and types.
         rows, validation = rows.unionByName(validation.limit(0), True), validation.unionByName(rows.limit(0), True)
-    params: dict[str, Any] = data.params | {
+    chosen = {
         "classWeight": "balanced" if options.balanced else None,
         "patience": options.patience,
         "epochs": options.epochs,
@@ -112,8 +112,8 @@ def _fit(data: _Data, options: TrainOptions) -> Any:
         # No such column is read. The Param allows `patience`, and is part of a checkpoint's fingerprint.
         "validationIndicatorCol": options.validation and "_distnn_validation",
     }
-    estimator = NeuralRegressor if classes is None else NeuralClassifier
-    stage = estimator(**{name: value for name, value in params.items() if value is not None})
+    params = data.params | {name: value for name, value in chosen.items() if value is not None}
+    stage = NeuralRegressor(**params) if classes is None else NeuralClassifier(**params)
     try:
         return fit_model(stage, rows, validation, seen_labels_only="model" not in params)
     except ValueError as error:
