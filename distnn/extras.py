@@ -5,6 +5,7 @@ from types import ModuleType
 
 
 def require(module: str, extra: str, feature: str) -> ModuleType:
+    """Imports `module`, or raises an ImportError that names the extra to install for `feature`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,8 +1,7 @@
-"""Analytics Zoo's InferenceSupportive and EstimateSupportive: what a server needs around a model.
+"""Provides what a server needs around a model, after Analytics Zoo's InferenceSupportive and EstimateSupportive.
 
-Call a function once, and log at INFO how long it took. Nothing is logged if it raises.
-
-Between a server's requests and replies, which are lists indexed `[sample][slot]`, and a model's batches.
+Requests and replies are lists indexed `[sample][slot]`, which are converted to and from a model's batches. The timing
+functions call a function once and log at INFO how long it took, or nothing if it raises.
 """
 
 import logging
@@ -15,14 +14,35 @@ import numpy as np
 from distnn.autodiff.field import as_field
 from distnn.nn.flat import clear_weight_bias, make_meta_model, make_up_model, release_weight_bias
 
+__all__ = [
+    "activities_to_batch",
+    "batch_table_to_lists",
+    "batch_tensor_to_lists",
+    "clear_weight_bias",
+    "make_meta_model",
+    "make_up_model",
+    "release_weight_bias",
+    "tensor_to_jtensor",
+    "tensors_to_batch",
+    "throughputing",
+    "throughputing_with_loss",
+    "timing",
+]
+
+T = TypeVar("T")
+
+_TICK_S = get_clock_info("perf_counter").resolution
+
+logger = logging.getLogger("distnn")
+
 
 def tensor_to_jtensor(tensor: Any) -> np.ndarray:
-    """A field's or an array's values as an ndarray of the same shape and memory. Other floats become float32."""
+    """Returns a field's or an array's values as an ndarray that shares their memory. Other floats become float32."""
     return as_field(tensor).forward
 
 
 def tensors_to_batch(tensors: Sequence[Any]) -> np.ndarray:
-    """Copies of tensors of one shape, stacked on a new first axis."""
+    """Stacks copies of tensors of one shape on a new first axis."""
     arrays = [tensor_to_jtensor(tensor) for tensor in tensors]
     if not arrays:
         raise ValueError("A batch needs at least one tensor, but there are none.")
@@ -33,7 +53,7 @@ def tensors_to_batch(tensors: Sequence[Any]) -> np.ndarray:
 
 
 def activities_to_batch(inputs: Sequence[Sequence[Any]], batch_size: int) -> np.ndarray | list[np.ndarray]:
-    """`inputs[sample][slot]` as one stacked array, or as a list of one per slot when there are several."""
+    """Stacks `inputs[sample][slot]` into one array, or into a list of one per slot when there are several."""
     if len(inputs) != batch_size:
         raise ValueError(f"batch_size is {batch_size}, but there are {len(inputs)} samples.")
     for index, sample in enumerate(inputs):
@@ -48,24 +68,17 @@ def activities_to_batch(inputs: Sequence[Sequence[Any]], batch_size: int) -> np.
 
 
 def batch_tensor_to_lists(t: Any, batch_size: int) -> list[list[np.ndarray]]:
-    """For each sample, a list that holds a copy of its row of `t`."""
+    """Returns, for each sample, a list that holds a copy of its row of `t`."""
     return batch_table_to_lists([t], batch_size)
 
 
 def batch_table_to_lists(table: Sequence[Any], batch_size: int) -> list[list[np.ndarray]]:
-    """Entry `[i][j]` is a copy of row i of tensor j, so that no reply holds another's values."""
+    """Returns lists whose entry `[i][j]` is a copy of row i of tensor j, so that replies share no memory."""
     arrays = [tensor_to_jtensor(tensor) for tensor in table]
     for index, array in enumerate(arrays):
         if array.shape[:1] != (batch_size,):
             raise ValueError(f"batch_size is {batch_size}, but tensor {index} has shape {array.shape}.")
     return [[array[row, ...].copy() for array in arrays] for row in range(batch_size)]
-
-
-T = TypeVar("T")
-
-_TICK_S = get_clock_info("perf_counter").resolution
-
-logger = logging.getLogger("distnn")
 
 
 def timing(name: str, f: Callable[[], T]) -> T:
@@ -83,7 +96,7 @@ def throughputing(name: str, batch: int, f: Callable[[], T]) -> T:
 
 
 def throughputing_with_loss(name: str, batch: int, f: Callable[[], T]) -> T:
-    """As `throughputing`, and logs the result as the loss."""
+    """Does what `throughputing` does, and logs the result as the loss."""
     result, seconds = _timed(f)
     logger.info("%s, %.1f records/s, loss %s", _duration(name, seconds), batch / seconds, result)
     return result
@@ -97,19 +110,3 @@ def _timed(f: Callable[[], T]) -> tuple[T, float]:
 
 def _duration(name: str, seconds: float) -> str:
     return "{} took {} s {} ms".format(name, *divmod(round(seconds * 1000), 1000))
-
-
-__all__ = [
-    "activities_to_batch",
-    "batch_table_to_lists",
-    "batch_tensor_to_lists",
-    "clear_weight_bias",
-    "make_meta_model",
-    "make_up_model",
-    "release_weight_bias",
-    "tensor_to_jtensor",
-    "tensors_to_batch",
-    "throughputing",
-    "throughputing_with_loss",
-    "timing",
-]

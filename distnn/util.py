@@ -1,4 +1,4 @@
-"""BigDL's Util: the functions by which a model travels as a skeleton and one set of shared weights."""
+"""Provides BigDL's Util: the functions that send a model to executors apart from its weights, which replicas share."""
 
 from typing import TYPE_CHECKING
 

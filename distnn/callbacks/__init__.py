@@ -1,4 +1,4 @@
-"""Code that runs on the driver as a fit goes on."""
+"""Callbacks, which run on the driver at the start and end of a fit, and after each epoch."""
 
 from distnn.callbacks.callback import Callback
 from distnn.callbacks.early_stopping import EarlyStopping

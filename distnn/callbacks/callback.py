@@ -1,4 +1,4 @@
-"""The hooks of a fit."""
+"""Defines the base class of all callbacks."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from distnn.nn.module import Module
 
 
 class Callback:
-    """Subclass it and override the hooks that you need.
+    """Runs your code during a fit. Subclass it and override the hooks that you need.
 
     Hooks run on the thread that called `fit`, and are never pickled. They must not start a Spark job, as the fit may
     hold every slot. Training waits for them.
@@ -16,7 +16,7 @@ class Callback:
     """The model being trained, with the weights of the epoch that has just ended. Read it; changes are overwritten."""
 
     settings: dict[str, str]
-    """The recipe in words, by name: "model", "loss", "optimizer", "batch_size", "replicas", "seed" and so on."""
+    """The fit's settings as text, by name: "model", "loss", "optimizer", "batch_size", "replicas", "seed" and so on."""
 
     stopping = False
 
@@ -24,21 +24,21 @@ class Callback:
         """Called first in each `fit`. A run that resumes calls `load_state_dict` next."""
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
-        """Called once for each epoch, whatever is relaunched, with the record that `history.epochs` gets."""
+        """Called once for each epoch, even if a failure repeats its steps, with its record from `history.epochs`."""
 
     def on_fit_end(self) -> None:
         """Called when `fit` has succeeded. Changes to `self.model` stay."""
 
     def on_fit_error(self, error: BaseException) -> None:
-        """Called in its place when training has failed or been interrupted. `fit` then raises `error`."""
+        """Called instead of `on_fit_end` when training has failed or been interrupted. `fit` then raises `error`."""
 
     def stop_training(self) -> None:
         """Ends this `fit` before the next epoch."""
         self.stopping = True
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint should keep: ndarrays and JSON values by name. The arrays must not change afterwards."""
+        """Returns what a checkpoint should keep: ndarrays and JSON values by name. The arrays must not change later."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes back what `state_dict` gave, when a run resumes."""
+        """Restores what `state_dict` returned, when a run resumes."""

@@ -19,7 +19,7 @@ class MLflow(Callback):
     """Logs the settings as parameters, and each value of an epoch's record as a metric with the epoch as its step.
 
     Inside `mlflow.start_run()` it logs to that run, or, if that has another fit's curves, to a child of it. Otherwise
-    it starts a run and ends it with the fit. A new run is named `run_name`, and a fit that resumes goes on in the run
+    it starts a run and ends it with the fit. A new run is named `run_name`, and a fit that resumes continues in the run
     that it had. `run_id` is the run that it last logged to. The store and the experiment are MLflow's current ones.
     """
 
@@ -30,14 +30,14 @@ class MLflow(Callback):
 
     def on_fit_begin(self) -> None:
         _library().search_experiments(max_results=1)  # A store that cannot be reached fails before training.
-        self._earlier_id: str | None = None
+        self._resumed_id: str | None = None
         self._losses: set[tuple[int, float]] | None = None
         self._end: Callable[[str], None] | None = None  # Set while a run of this fit's own is open.
 
     def on_epoch_end(self, record: dict[str, Any]) -> None:
         if self._losses is None:  # Only now is it known whether the fit has resumed.
             self._losses = self._open_run()
-        if (record["epoch"], record["loss"]) not in self._losses:  # Or it was logged, and then lost in a crash.
+        if (record["epoch"], record["loss"]) not in self._losses:  # A resumed fit may repeat a logged epoch.
             metrics = {re.sub(r"[^\w\-. ]", "_", name): value for name, value in record.items() if name != "epoch"}
             _library().log_metrics(metrics, step=record["epoch"], run_id=self.run_id)
 
@@ -52,10 +52,10 @@ class MLflow(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("settings") in (None, self.settings):  # A run's parameters cannot change.
-            self.run_id = self._earlier_id = state["run_id"]
+            self.run_id = self._resumed_id = state["run_id"]
 
     def _open_run(self) -> set[tuple[int, float]]:
-        """Gives the epochs and losses that the run has already."""
+        """Chooses the run and logs the settings. Returns the epochs and losses that the run already has."""
         mlflow = _library()
         client, active = mlflow.MlflowClient(), mlflow.active_run()
         if active is None:
@@ -69,27 +69,27 @@ class MLflow(Callback):
         return {(loss.step, loss.value) for loss in client.get_metric_history(self.run_id, "loss")}
 
     def _run_within(self, client: Any, active: Any) -> str:
-        """The user's run stays the active one, for whatever else they log."""
+        """Returns the id of the active run, or of a child if it has another fit's curves. The active run stays so."""
         parent, experiment = active.info.run_id, active.info.experiment_id
-        if self._earlier_id == parent or "loss" not in active.data.metrics:
+        if self._resumed_id == parent or "loss" not in active.data.metrics:
             return parent
-        wanted = f"tags.`{_PARENT}` = '{parent}' AND attributes.run_id = '{self._earlier_id}'"
-        if self._earlier_id and self._earlier_id.isalnum() and client.search_runs([experiment], wanted):
-            child = self._earlier_id
+        wanted = f"tags.`{_PARENT}` = '{parent}' AND attributes.run_id = '{self._resumed_id}'"
+        if self._resumed_id and self._resumed_id.isalnum() and client.search_runs([experiment], wanted):
+            child = self._resumed_id
         else:
             child = client.create_run(experiment, tags={_PARENT: parent}, run_name=self.run_name).info.run_id
         self._end = functools.partial(client.set_terminated, child)
         return child
 
     def _reopen_run(self) -> Any:
-        if self._earlier_id is None:
+        if self._resumed_id is None:
             return None
         mlflow = _library()
         try:
-            return mlflow.start_run(self._earlier_id)
+            return mlflow.start_run(self._resumed_id)
         except mlflow.MlflowException as error:  # It is deleted, or in another experiment or store.
             problem = storage.hide_credentials(str(error))
-            logger.warning("MLflow cannot go on in run %s, so a new one begins: %s", self._earlier_id, problem)
+            logger.warning("MLflow cannot go on in run %s, so a new one begins: %s", self._resumed_id, problem)
             return None
 
     def _end_run(self, status: str) -> None:

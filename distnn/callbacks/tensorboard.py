@@ -44,8 +44,7 @@ class TensorBoard(Callback):
             return
         # An object store cannot append. TensorBoard reads a folder's files in the order of their names.
         self._file = storage.join(self.log_dir, f"events.out.tfevents.{time.time_ns()}.distnn")
-        with storage.write_atomically(self._file) as file:
-            file.write(events)
+        storage.write_bytes(self._file, events)
 
 
 def _library() -> Any:
@@ -53,7 +52,7 @@ def _library() -> Any:
 
 
 def _tag(name: str) -> str:
-    """TensorBoard groups charts by what comes before a slash."""
+    """Returns a value's tag. TensorBoard groups charts by what comes before the slash."""
     if name.startswith("val_"):
         return f"validation/{name.removeprefix('val_')}"
     return f"train/{name}" if name in ("loss", "lr") else f"speed/{name}"

@@ -1,1 +1,1 @@
-"""Writes and reads stored models and weights."""
+"""Writes and reads stored models and weights. A new stored format builds on `envelope`."""

@@ -1,12 +1,9 @@
-"""A model from the description that `describing` gave, which may since have been damaged.
-
-A model as JSON values and named arrays; `rebuilding` is the way back.
+"""Describes a model as JSON values and named arrays, and rebuilds it from them without importing anything.
 
 A description is a list of objects (modules, fields, arrays, scratch memory), each after those that it holds, and the
-model last. An object that is used twice is listed once, which is what keeps weights tied and layers shared. An
-attribute is a JSON scalar or list, or else `{tag: content}`, where `{"object": i}` refers to the list.
-
-The names under which a model file refers to code. Finding one never imports anything.
+model last. An object that is used twice is listed once, which keeps weights tied and layers shared. An attribute is a
+JSON scalar or list, or else `{tag: content}`, where `{"object": i}` refers to the list. Classes and functions are
+referred to by name.
 """
 
 import inspect
@@ -29,6 +26,10 @@ from distnn.nn.layers.spatial import Regularizer
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
 
+MAX_DEPTH = 100
+MAX_OBJECTS = 1_000_000
+
+DTYPES = {np.dtype(code).name for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
 STOCK_TRANSFORMS = {
     kind.__name__: kind
     for kind in (
@@ -41,87 +42,18 @@ STOCK_TRANSFORMS = {
     )
 }
 
-
-@dataclass(frozen=True)
-class MissingTransform:
-    """Stands for a transform of the user's own in a loaded model, which must not be run without it."""
-
-    name: str
-
-    def __call__(self, *_: Any) -> NoReturn:
-        raise ValueError(
-            f"The model was trained with the transform {self.name}, which is code, so its file holds only the name. "
-            "Set model.predict_transform to the fit's whole list of transforms, or to [] if you apply them yourself."
-        )
-
-
-def class_name(cls: type) -> str:
-    """`module:Class`. A stock class goes by its package, so that its source file is free to move."""
-    parts = cls.__module__.split(".")
-    return f"{'.'.join(parts[:2] if parts[0] == 'distnn' else parts)}:{cls.__qualname__}"
-
-
-def find_class(name: str) -> type:
-    """The imported class that `class_name` called `name`."""
-    module, _, qualified = name.partition(":")
-    namesakes = [cls for cls in dict.fromkeys(_family(Module)) if cls.__qualname__ == qualified]
-    found = [cls for cls in namesakes if class_name(cls) == name]
-    if not found and not module.startswith("distnn."):
-        # A script is `__main__` when it runs, and has its own name when it is imported.
-        users = [cls for cls in namesakes if not cls.__module__.startswith("distnn.")]
-        found = [cls for cls in users if "__main__" in (module, cls.__module__)]
-    if len(modules := sorted({cls.__module__ for cls in found})) > 1:
-        raise ValueError(f"it needs the class {qualified} of a script, and the modules {modules} each have one")
-    if not found:
-        fix = "Upgrade distnn" if module.startswith("distnn.") else "Import or define it first"
-        raise ValueError(f"it needs the class {qualified} from '{module}', which is not an imported Module. {fix}")
-    # A notebook keeps the older definitions of a class alive.
-    current = getattr(sys.modules.get(found[-1].__module__), qualified, None)
-    return current if current in found else found[-1]
-
-
-def _family(cls: Any) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _family(subclass)
-
-
-def stock_functions() -> dict[str, Callable]:
-    """The ops that a layer may hold as attributes, by their public names."""
-    return {
-        f"{package.__name__}:{name}": getattr(package, name)
-        for package in (functional, autodiff)
-        for name in package.__all__
-        if inspect.isfunction(getattr(package, name))
-    }
-
-
-MAX_DEPTH = 100
-MAX_OBJECTS = 1_000_000
-
-DTYPES = {np.dtype(code).name for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")}
+_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_RECORDS = {"slice": slice, "range": range, "regularizer": Regularizer}
 
 
 def describe(model: Module) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    """The model's objects, and C-contiguous arrays, of which weights and buffers have their `state_dict` names."""
+    """Returns the model's objects and its arrays. Weights and buffers have their `state_dict` names."""
     try:
         describer = _Describer(model)
         describer.value(model, "", 0)
     except RecursionError:
         raise ValueError(f"Cannot save a model that holds itself, or is over {MAX_DEPTH} levels deep.") from None
     return describer.objects, describer.arrays
-
-
-def describe_transforms(model: Module) -> dict[str, list[dict[str, Any]]]:
-    """Each `predict_transform`, by the path of the module that holds it."""
-
-    def described(transform: Any) -> dict[str, Any]:
-        if type(transform) in (*STOCK_TRANSFORMS.values(), MissingTransform):
-            return {"kind": type(transform).__name__, **vars(transform)}
-        return {"kind": MissingTransform.__name__, "name": getattr(transform, "__name__", type(transform).__name__)}
-
-    held = ((path, module._predict_transform) for path, module in model.named_modules())
-    return {path: list(map(described, transforms)) for path, transforms in held if transforms}
 
 
 class _Describer:
@@ -225,10 +157,6 @@ def _attributes(instance: Any) -> dict[str, Any]:
     return state
 
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_RECORDS = {"slice": slice, "range": range, "regularizer": Regularizer}
-
-
 def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:
     """Returns the model that `describe` described. The description may be damaged: call it in `envelope.loading`."""
     rebuilder = _Rebuilder(arrays)
@@ -243,26 +171,19 @@ def rebuild(objects: Any, arrays: Mapping[str, np.ndarray]) -> Module:
     return model
 
 
-def restore_transforms(model: Module, described: Any) -> Module:
-    modules, kinds = dict(model.named_modules()), STOCK_TRANSFORMS | {MissingTransform.__name__: MissingTransform}
-    for path, transforms in described.items():
-        modules[path].predict_transform = [kinds[each.pop("kind")](**each) for each in transforms]
-    return model
-
-
 class _Rebuilder:
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.objects: list[Any] = []
         self._arrays = dict(arrays)
         self._functions = stock_functions()
         self._classes: dict[str, type] = {}
-        # How many values a walk from each object meets. A few shared layers can make that astronomically many.
-        self._walks: list[int] = []
+        # How many values a traversal from each object visits. Shared layers can make that grow exponentially.
+        self._value_counts: list[int] = []
 
     def add(self, description: Any) -> None:
-        self._walks.append(1)
+        self._value_counts.append(1)
         self.objects.append(self._object(description))
-        if len(self.objects) > MAX_OBJECTS or self._walks[-1] > 10 * MAX_OBJECTS:
+        if len(self.objects) > MAX_OBJECTS or self._value_counts[-1] > 10 * MAX_OBJECTS:
             raise ValueError(f"it has over {MAX_OBJECTS:,} objects, or ten times as many attribute values")
 
     def _object(self, description: Any) -> Any:
@@ -282,7 +203,7 @@ class _Rebuilder:
                 return Scratch()
             case {"kind": "instance", "class": str(name), "attributes": dict(attributes)}:
                 return self._instance(name, {key: self._value(value, 0) for key, value in attributes.items()})
-        raise TypeError(f"object {len(self.objects)} is of no known kind")
+        raise TypeError(f"object {len(self.objects)} is of an unknown kind")
 
     def _instance(self, name: str, attributes: dict[str, Any]) -> Any:
         if name not in self._classes:
@@ -295,7 +216,7 @@ class _Rebuilder:
         return instance
 
     def _value(self, value: Any, depth: int) -> Any:
-        self._walks[-1] += 1
+        self._value_counts[-1] += 1
         if depth > MAX_DEPTH:
             raise ValueError(f"an attribute is over {MAX_DEPTH} levels deep")
         if isinstance(value, list):
@@ -304,7 +225,7 @@ class _Rebuilder:
             return value
         match list(value.items()):
             case [("object", int(index))] if 0 <= index < len(self.objects):
-                self._walks[-1] += self._walks[index]
+                self._value_counts[-1] += self._value_counts[index]
                 return self.objects[index]
             case [(tag, list(items))] if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](self._value(items, depth))
@@ -320,4 +241,84 @@ class _Rebuilder:
                 return np.dtype(name)
             case [("function", name)] if name in self._functions:
                 return self._functions[name]
-        raise TypeError(f"object {len(self.objects)} has an attribute of no known kind")
+        raise TypeError(f"object {len(self.objects)} has an attribute of an unknown kind")
+
+
+def class_name(cls: type) -> str:
+    """Returns `module:Class`. A stock class is named by its package, so that its source file is free to move."""
+    parts = cls.__module__.split(".")
+    return f"{'.'.join(parts[:2] if parts[0] == 'distnn' else parts)}:{cls.__qualname__}"
+
+
+def find_class(name: str) -> type:
+    """Returns the imported `Module` class whose `class_name` is `name`."""
+    module, _, qualified = name.partition(":")
+    candidates = [cls for cls in dict.fromkeys(_with_subclasses(Module)) if cls.__qualname__ == qualified]
+    found = [cls for cls in candidates if class_name(cls) == name]
+    if not found and not module.startswith("distnn."):
+        # A script is `__main__` when it runs, and has its own name when it is imported.
+        users = [cls for cls in candidates if not cls.__module__.startswith("distnn.")]
+        found = [cls for cls in users if "__main__" in (module, cls.__module__)]
+    if len(modules := sorted({cls.__module__ for cls in found})) > 1:
+        raise ValueError(f"it needs the class {qualified} of a script, and the modules {modules} each have one")
+    if not found:
+        fix = "Upgrade distnn" if module.startswith("distnn.") else "Import or define it first"
+        raise ValueError(f"it needs the class {qualified} from '{module}', which is not an imported Module. {fix}")
+    # A notebook keeps the older definitions of a class alive.
+    current = getattr(sys.modules.get(found[-1].__module__), qualified, None)
+    return current if current in found else found[-1]
+
+
+def _with_subclasses(cls: Any) -> Iterator[type]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def stock_functions() -> dict[str, Callable]:
+    """Returns the ops that a layer may hold as attributes, by their public names."""
+    return {
+        f"{package.__name__}:{name}": getattr(package, name)
+        for package in (functional, autodiff)
+        for name in package.__all__
+        if inspect.isfunction(getattr(package, name))
+    }
+
+
+@dataclass(frozen=True)
+class MissingTransform:
+    """Replaces the user's own transform in a loaded model, and raises, since the model must not run without it."""
+
+    name: str
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise ValueError(
+            f"The model was trained with the transform {self.name}, which is code, so its file holds only the name. "
+            "Set model.predict_transform to the fit's whole list of transforms, or to [] if you apply them yourself."
+        )
+
+
+def describe_transforms(model: Module) -> dict[str, list[dict[str, Any]]]:
+    """Returns each `predict_transform` as JSON values, by the path of the module that holds it."""
+    held = ((path, module._predict_transform) for path, module in model.named_modules())
+    return {path: list(map(describe_transform, transforms)) for path, transforms in held if transforms}
+
+
+def describe_transform(transform: Any) -> dict[str, Any]:
+    """Returns a stock transform's settings. Any other transform is code, so only its name is kept."""
+    if type(transform) not in (*STOCK_TRANSFORMS.values(), MissingTransform):
+        transform = MissingTransform(getattr(transform, "__name__", type(transform).__name__))
+    return {"kind": type(transform).__name__, **vars(transform)}
+
+
+def restore_transforms(model: Module, described: Any) -> Module:
+    """Gives the model's modules the transforms that `describe_transforms` described, and returns the model."""
+    modules, kinds = dict(model.named_modules()), STOCK_TRANSFORMS | {MissingTransform.__name__: MissingTransform}
+    for path, transforms in described.items():
+        modules[path].predict_transform = [make_kind(kinds, each) for each in transforms]
+    return model
+
+
+def make_kind(kinds: Mapping[str, Any], saved: dict[str, Any]) -> Any:
+    """Returns an instance of the class that `saved["kind"]` names, with the other entries as its arguments."""
+    return kinds[saved["kind"]](**{name: value for name, value in saved.items() if name != "kind"})

@@ -1,4 +1,4 @@
-"""Objects that a program serialised for itself. Model files never come this way."""
+"""Unpickles objects that a program serialised for itself. Model files are never pickles."""
 
 import io
 import pickle
@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 
 def deserialize(source: bytes | bytearray | memoryview | BinaryIO) -> Any:
-    """One object from pickle's or cloudpickle's bytes, or from a stream, which is then closed.
+    """Returns one object from pickle's or cloudpickle's bytes, or from a stream, which is then closed.
 
     Unpickling runs code, so give it only data that you trust.
     """

@@ -1,4 +1,4 @@
-"""Models on their way in and out: files, and the requests of a server."""
+"""Moves models in and out of distnn: PyTorch modules, pretrained weights, saved stages, ONNX and MLflow."""
 
 from distnn.formats.pretrained import load_weights
 from distnn.interop.mlflow_model import log_mlflow_model

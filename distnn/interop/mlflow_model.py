@@ -1,4 +1,4 @@
-"""Logging a model to MLflow, and loading it back as a pyfunc. Logged models refer to this module by its name."""
+"""Logs a model to MLflow, and loads it back as a pyfunc. Logged models refer to this module by its name."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ from distnn.tabular.model import FittedStage, processing_of
 from distnn.version import __version__
 
 _NETWORK = "network.safetensors"
-_NEEDED = (
+_DEPENDENCIES = (
     "cloudpickle",
     "cryptography",
+    "lazy_loader",
     "numba",
     "numpy",
     "pandas",
@@ -39,8 +40,8 @@ _NEEDED = (
     "tqdm",
     "xxhash",
 )
-# A process has one distnn: its own, or the first model's copy. A later version runs what an earlier one saved, but not
-# the other way round. The model brings this check along, since the distnn that loads it may be any.
+# A process imports one distnn: its own, or the first model's copy. A later version runs what an earlier one saved, but
+# not the other way round. The model carries this check, since any version of distnn may be the one that loads it.
 _GUARD = """from packaging.version import Version
 
 from distnn.version import __version__
@@ -52,7 +53,7 @@ if Version(__version__) < Version("{version}"):
     )
 """
 
-_accepted: set[str] = set()  # The entries of sys.path that hold a loaded model's code.
+_loaded_paths: set[str] = set()  # The entries of sys.path that hold a loaded model's code.
 _sources: dict[PurePath, tuple[Any, bytes]] = {}  # The spec and digest of each module that such a model uses.
 
 
@@ -77,7 +78,7 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
     code_paths = options.pop("code_paths", None) or []
     imports, libraries = _imports(network, code_paths)
     if input_example is not None and "signature" not in options:
-        options["signature"] = mlflow.models.infer_signature(input_example, _Served(model).predict(input_example))
+        options["signature"] = mlflow.models.infer_signature(input_example, _PyfuncModel(model).predict(input_example))
     # None is MLflow's own default for each of these.
     if options.get("conda_env") is None and options.get("pip_requirements") is None:
         extra = options.pop("extra_pip_requirements", None) or []
@@ -104,7 +105,7 @@ def log_mlflow_model(model: Any, name: str = "model", *, input_example: Any = No
 
 
 def _imports(network: Module, code_paths: Sequence[Any]) -> tuple[list[str], list[str]]:
-    """The modules that define the user's layers, and the installed libraries among them."""
+    """Returns the modules that define the user's layers, and the installed libraries among them."""
     shipped = {Path(path).resolve().name.removesuffix(".py") for path in code_paths}
     kinds = {type(layer) for layer in network.modules() if not type(layer).__module__.startswith("distnn.")}
     libraries = []
@@ -125,25 +126,25 @@ def _imports(network: Module, code_paths: Sequence[Any]) -> tuple[list[str], lis
     return sorted({kind.__module__ for kind in kinds}), libraries
 
 
-def _load_pyfunc(folder: str, model_config: Mapping[str, Any]) -> _Served:
+def _load_pyfunc(folder: str, model_config: Mapping[str, Any]) -> _PyfuncModel:
     code = Path(folder).resolve().parents[1] / "code"
     files = _code_files(code)
     try:
-        _check_no_namesakes(code, files)
-        for home in model_config["imports"]:
-            importlib.import_module(home)
+        _check_no_name_clashes(code, files)
+        for module_name in model_config["imports"]:
+            importlib.import_module(module_name)
     except ImportError:
-        sys.path[:] = [path for path in sys.path if Path(path).resolve() != code or path in _accepted]
+        sys.path[:] = [path for path in sys.path if Path(path).resolve() != code or path in _loaded_paths]
         raise
-    _accepted.update(path for path in sys.path if Path(path).resolve() == code)
+    _loaded_paths.update(path for path in sys.path if Path(path).resolve() == code)
     for name, module in _imported(files):
         _sources[name] = module.__spec__, files[name]
     network = os.path.join(folder, _NETWORK)
-    return _Served(model_file.load(network) if os.path.exists(network) else stage_format.load_stage(folder))
+    return _PyfuncModel(model_file.load(network) if os.path.exists(network) else stage_format.load_stage(folder))
 
 
 def _code_files(code: Path) -> dict[PurePath, bytes]:
-    """A digest of each file that the user listed in `code_paths`."""
+    """Returns a digest of each file that the user listed in `code_paths`."""
     names = (path.relative_to(code) for path in code.rglob("*") if path.is_file())
     own = (name for name in names if name.parts[0] != "distnn" and "__pycache__" not in name.parts)
     return {name: xxh3_128_digest((code / name).read_bytes()) for name in own}
@@ -156,11 +157,11 @@ def _imported(files: Iterable[PurePath]) -> Iterator[tuple[PurePath, Any]]:
             yield name, module
 
 
-def _check_no_namesakes(code: Path, files: dict[PurePath, bytes]) -> None:
-    """A process has one module of each name. MLflow puts `code` first on the path, and reloads nothing."""
-    others = [(name, _source(name, module)) for name, module in _imported(files)]
-    for path in sys.path:  # What an earlier model has yet to import, or reads beside its modules.
-        if path in _accepted and Path(path).resolve() != code:
+def _check_no_name_clashes(code: Path, files: dict[PurePath, bytes]) -> None:
+    """Raises if the process has a different file under one of the model's names, as MLflow reloads no module."""
+    others = [(name, _digest_of(name, module)) for name, module in _imported(files)]
+    for path in sys.path:  # An earlier model may still import or read any of its files.
+        if path in _loaded_paths and Path(path).resolve() != code:
             others += _code_files(Path(path)).items()
     if clash := next((name for name, digest in others if files.get(name, digest) != digest), None):
         raise ImportError(
@@ -169,8 +170,8 @@ def _check_no_namesakes(code: Path, files: dict[PurePath, bytes]) -> None:
         )
 
 
-def _source(name: PurePath, module: Any) -> bytes | None:
-    """The digest of an imported module. A model's may have been replaced on disk since, by the next download."""
+def _digest_of(name: PurePath, module: Any) -> bytes | None:
+    """Returns the digest of an imported module. A model's is remembered, as a later download may replace its file."""
     spec, digest = _sources.get(name, (None, None))
     if spec is module.__spec__:
         return digest
@@ -180,7 +181,7 @@ def _source(name: PurePath, module: Any) -> bytes | None:
         return None
 
 
-class _Served:
+class _PyfuncModel:
     def __init__(self, model: Module | FittedStage) -> None:
         self._model = model
 
@@ -188,7 +189,7 @@ class _Served:
         return self._model
 
     def predict(self, model_input: Any) -> Any:
-        """A stage takes a frame. A network takes an array, a frame, or a dict with an array for each input."""
+        """Scores a frame or, for a network, also an array or a dict with an array for each input."""
         if isinstance(self._model, FittedStage):
             import pandas as pd
 
@@ -199,13 +200,13 @@ class _Served:
 
 
 def _in_order(inputs: Mapping[str, Any], network: Module) -> list[Any]:
-    """By name if they are named as `forward`'s arguments, since a JSON client may reorder keys. Otherwise in turn."""
+    """Orders the inputs as `forward`'s arguments if they have those names, since a JSON client may reorder keys."""
     names = list(inspect.signature(network.forward).parameters)[: len(inputs)]
     return [inputs[name] for name in (names if set(names) == set(inputs) else inputs)]
 
 
 def _as_array(rows: Any) -> Any:
-    """A frame's columns are a row's numbers, unless it has one column of arrays."""
+    """Converts a frame to an array. Its columns are a row's numbers, unless it has one column of arrays or bytes."""
     if not hasattr(rows, "iloc"):
         return rows
     cells = rows.to_numpy()
@@ -217,20 +218,19 @@ def _as_array(rows: Any) -> Any:
 
 
 def _requirements(model: Module | FittedStage, libraries: list[str]) -> list[str]:
-    """distnn's own but pyspark, at the versions in use."""
+    """Returns the pip requirements for scoring, which needs no pyspark, at the versions in use."""
     steps = processing_of(model).encoder.transforms if isinstance(model, FittedStage) else model.predict_transform
     decodes = "DecodeImage" in repr(steps)
-    names = dict.fromkeys([*_NEEDED, *["Pillow"] * decodes, *libraries])
+    names = dict.fromkeys([*_DEPENDENCIES, *["Pillow"] * decodes, *libraries])
     return [f"{name}=={importlib.metadata.version(name)}" for name in names]
 
 
 def _copy_sources(package: Any, folder: str) -> str:
-    """The package may be in a zip, as under spark-submit."""
+    """Copies a package's Python files to `folder`. The package may be in a zip, as under spark-submit."""
     os.mkdir(folder)
     for entry in package.iterdir():
         if entry.is_dir() and entry.name != "__pycache__":
             _copy_sources(entry, os.path.join(folder, entry.name))
         elif entry.name.endswith(".py"):
-            with open(os.path.join(folder, entry.name), "wb") as file:
-                file.write(entry.read_bytes())
+            Path(folder, entry.name).write_bytes(entry.read_bytes())
     return folder

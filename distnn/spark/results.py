@@ -1,4 +1,4 @@
-"""Saving what Spark writes, a stage or a table: never over anything unasked, nor over files that are not distnn's."""
+"""Saves a stage or a table that Spark writes, atomically. It replaces only distnn's own results, and only if asked."""
 
 import contextlib
 import functools
@@ -19,10 +19,10 @@ _BOOKKEEPING = re.compile(r"_SUCCESS|_(started|committed)_(vacuum)?\d+|\.DS_Stor
 
 
 class Result(NamedTuple):
-    """What distnn writes at one place.
+    """Describes the files that distnn writes at one location.
 
     `tables` are the folders that each hold the parts of one Spark job, such as "/data", or "" for the place itself.
-    `files` are its other files. With neither it is one file. An earlier result is known by having `marker`.
+    `files` are its other files. With neither it is one file. An earlier result is recognised by `marker`.
     """
 
     noun: str
@@ -98,7 +98,7 @@ def _is_local(location: str) -> bool:
 
 
 class HadoopStore(Store):
-    """The file system of `location`, as a classic session's JVM has it."""
+    """Reaches the Hadoop file system of `location` through a classic session's JVM."""
 
     moves_over_files = False
 
@@ -108,7 +108,7 @@ class HadoopStore(Store):
         super().__init__(self._path(location).getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()))
 
     def qualified(self, path: str) -> str:
-        """Where Spark takes `path` to be: a URI, or a local path."""
+        """Returns `path` as Spark resolves it: a URI, or a local path."""
         whole = self._system.makeQualified(self._path(path))
         return whole.toUri().getPath() if whole.toUri().getScheme() == "file" else whole.toUri().toString()
 

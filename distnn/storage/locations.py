@@ -1,4 +1,4 @@
-"""Paths and URIs: what they point to, how they are shown, and reading what is there."""
+"""Resolves paths and URIs, shows them without credentials, and reads the files that they name."""
 
 import contextlib
 import errno
@@ -20,30 +20,30 @@ _PUBLIC_OPTION = re.compile(r"(region|scheme|endpoint_override|project_id|user|a
 
 
 class _Redacted(str):
-    """A URI without its credentials, wherever it is shown or saved as text. Only `_whole` reads them back."""
+    """A URI that shows no credentials when it is printed or saved as text. Only `_full` reads them."""
 
-    whole: str
+    full: str
 
 
 def without_credentials(location: Location) -> str:
-    """A location as it may be shown or saved: `s3://key:secret@bucket?sig=secret` becomes `s3://bucket`.
+    """Returns a location that is safe to show or save: `s3://key:secret@bucket?sig=secret` becomes `s3://bucket`.
 
     The result still opens with those credentials, also after `join`, `absolute` or pickling, but not after `str`.
     """
-    whole = _whole(location)
-    if not is_uri(whole):
-        return whole
+    full = _full(location)
+    if not is_uri(full):
+        return full
     # Where it is unclear what follows the password, the rest might name someone else's bucket.
-    public = f"{whole.partition(':')[0]}://..." if _is_ambiguous(whole) else _LOGIN.sub(r"\1", whole)
+    public = f"{full.partition(':')[0]}://..." if _is_ambiguous(full) else _LOGIN.sub(r"\1", full)
     base, _, query = public.partition("?")
     options = "&".join(filter(_PUBLIC_OPTION.fullmatch, query.split("&")))
     shown = _Redacted(f"{base}?{options}" if options else base)
-    shown.whole = whole
-    return whole if shown == whole else shown
+    shown.full = full
+    return full if shown == full else shown
 
 
 def hide_credentials(text: str) -> str:
-    """Any text, with each URI in it as `without_credentials` shows it."""
+    """Returns `text` with the credentials removed from each URI in it."""
     return re.sub(rf"{_SCHEME}[^\s'\"]*", lambda uri: without_credentials(uri[0]), text)
 
 
@@ -51,8 +51,8 @@ def _is_ambiguous(uri: str) -> bool:
     return bool((login := _LOGIN.match(uri)) and re.search("[/?]", login[0][login.end(1) :]))
 
 
-def _whole(location: Location) -> str:
-    return location.whole if isinstance(location, _Redacted) else os.fspath(location)
+def _full(location: Location) -> str:
+    return location.full if isinstance(location, _Redacted) else os.fspath(location)
 
 
 def is_uri(location: Location) -> bool:
@@ -60,38 +60,38 @@ def is_uri(location: Location) -> bool:
 
 
 def absolute(location: Location) -> str:
-    """The same place, named so that a process with another working directory finds it."""
+    """Returns the same location in a form that does not depend on the working directory."""
     return without_credentials(location) if is_uri(location) else os.path.abspath(os.path.expanduser(location))
 
 
 def join(folder: Location, name: str) -> str:
-    """The location of `name` in `folder`. A URI keeps its options (`?region=...`)."""
+    """Returns the location of `name` in `folder`. A URI keeps its options (`?region=...`)."""
     return extend(folder, f"/{name}") if is_uri(folder) else os.path.join(folder, name)
 
 
 def extend(location: Location, suffix: str) -> str:
-    """The location whose path goes on with `suffix`."""
+    """Returns the location with `suffix` appended to its path."""
     if not is_uri(location):
         return os.fspath(location) + suffix
-    base, mark, options = _whole(location).partition("?")
+    base, mark, options = _full(location).partition("?")
     return without_credentials(f"{base.removesuffix('/')}{quote(suffix)}{mark}{options}")
 
 
 def split(location: Location) -> tuple[str, str]:
-    """The folder that holds `location`, and its name there. A URI's root is its own folder, and has no name."""
+    """Returns the folder that holds `location`, and its name there. A URI's root is its own folder, with no name."""
     if not is_uri(location):
         return os.path.split(absolute(location))
-    base, mark, options = _whole(location).partition("?")
+    base, mark, options = _full(location).partition("?")
     root, inner = _ROOT_AND_PATH.fullmatch(base).groups()  # type: ignore[union-attr]
     folder, _, name = inner.rstrip("/").rpartition("/")
     return without_credentials(f"{root}{folder}/{mark}{options}"), unquote(name)
 
 
 def resolve(location: Location) -> tuple[fs.FileSystem, str]:
-    """The file system that holds `location`, and the path within it."""
+    """Returns the file system that holds `location`, and the path within it."""
     if not is_uri(location):
         return fs.LocalFileSystem(), absolute(location)
-    uri = re.sub(r"^s3[an]:", "s3:", _whole(location))  # Hadoop's names for S3.
+    uri = re.sub(r"^s3[an]:", "s3:", _full(location))  # Hadoop's names for S3.
     base, mark, options = uri.partition("?")
     root, inner = _ROOT_AND_PATH.fullmatch(base).groups()  # type: ignore[union-attr]
     if root.lower().startswith("dbfs:"):
@@ -111,7 +111,7 @@ def resolve(location: Location) -> tuple[fs.FileSystem, str]:
 
 @functools.lru_cache(maxsize=16)
 def _connect(root: str, pid: int) -> tuple[fs.FileSystem, str]:
-    """One client per bucket or host, as making one costs round trips. A forked process must make its own."""
+    """Returns a cached client for a bucket or host, as making one is slow. `pid` gives a forked process its own."""
     if root.rstrip("/") in ("hdfs:", "viewfs:"):  # `from_uri` would not look up Hadoop's fs.defaultFS.
         return fs.HadoopFileSystem("default", 0), "/"
     return fs.FileSystem.from_uri(re.sub(r"^file://[^/]*@", "file://", root))  # A local file needs no login.
@@ -131,7 +131,7 @@ def is_folder(location: Location) -> bool:
 
 
 def list_files(folder: Location, recursive: bool = False) -> list[str]:
-    """The sorted names, relative to `folder`, of the files in it. A missing folder has none."""
+    """Returns the sorted names, relative to `folder`, of the files in it. A missing folder has none."""
     system, path = resolve(folder)
     prefix = path.replace(os.sep, "/").rstrip("/") + "/"  # On Windows too, Arrow lists with forward slashes.
     found = system.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
@@ -139,7 +139,7 @@ def list_files(folder: Location, recursive: bool = False) -> list[str]:
 
 
 def open_file(location: Location) -> pyarrow.NativeFile:
-    """A seekable reader, with `size()` and `read_at(count, offset)`."""
+    """Returns a seekable reader, with `size()` and `read_at(count, offset)`."""
     system, path = resolve(location)
     kind = system.get_file_info(path).type
     if kind == fs.FileType.NotFound:

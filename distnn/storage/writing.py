@@ -1,4 +1,4 @@
-"""Replacing a file or a folder: all at once, only by a whole one, and with the permissions that it had."""
+"""Replaces a file or a folder atomically, and keeps its permissions. Every such write goes through `replacing`."""
 
 import contextlib
 import errno
@@ -20,9 +20,9 @@ Check = Callable[[Iterable[str]], None]
 
 
 class Store:
-    """What `replacing` needs of a file system, here of one of pyarrow's, which have no permissions.
+    """The operations that `replacing` needs, on one of pyarrow's file systems, which have no permissions.
 
-    A mode is as `os.stat` gives it, with the type and the permissions, or 0 where nothing is.
+    A mode is as `os.stat` gives it, with the type and the permissions, or 0 if the path does not exist.
     """
 
     moves_over_files = True
@@ -35,14 +35,14 @@ class Store:
         return kinds.get(self._system.get_file_info(path).type, 0)
 
     def modes(self, folder: str) -> dict[str, int]:
-        """The modes of what is in the folder, by name."""
+        """Returns the modes of the folder's entries, by name."""
         raise NotImplementedError
 
     def set_mode(self, path: str, mode: int) -> None:
         pass
 
     def copy_access(self, source: str, target: str) -> None:
-        """Opens `target` to those who may use `source`, and to nobody else."""
+        """Gives `target` the owner, group and permissions of `source`, as far as that is allowed."""
 
     def make_folder(self, path: str) -> None:
         if self._system.type_name not in ("s3", "gcs", "abfs"):  # An object store needs none, and may forbid them.
@@ -52,7 +52,7 @@ class Store:
         return self._system.open_output_stream(path, compression=None)
 
     def flush(self, path: str) -> None:
-        """Writes a file to the disk, or a power cut could keep its new name and lose its bytes."""
+        """Syncs a file to the disk. Otherwise a power cut could keep its new name and lose its bytes."""
 
     def move(self, source: str, target: str) -> None:
         self._system.move(source, target)
@@ -108,14 +108,14 @@ def write_bytes(location: Location, content: bytes) -> None:
 
 @contextlib.contextmanager
 def write_atomically(location: Location) -> Iterator[BinaryIO]:
-    """A binary writer whose bytes appear at `location` all at once, when the block ends without an error.
+    """Yields a binary file whose bytes appear at `location` all at once, when the block ends without an error.
 
     Missing folders are made. Until then, and after any failure, a file that was there stays whole.
     """
     (store, path), shown = store_of(location), without_credentials(location)
     if stat.S_ISDIR(mode := store.mode(path)):
         raise IsADirectoryError(errno.EISDIR, "Expected a file, but found a folder", shown)
-    with _naming(shown), replacing(store, path, shown) as draft, store.create(draft, private=bool(mode)) as file:
+    with _naming_errors(shown), replacing(store, path, shown) as draft, store.create(draft, private=bool(mode)) as file:
         yield file
 
 
@@ -123,39 +123,38 @@ def write_atomically(location: Location) -> Iterator[BinaryIO]:
 def replacing(store: Store, path: str, shown: str, check: Check | None = None) -> Iterator[str]:
     """Yields a free path to write at. If the block ends without an error, what it wrote takes the place of `path`.
 
-    With `check`, that may be a folder, and other programs such as Spark may write it: it is made in a folder of its
-    own, which is closed to all who cannot read what it replaces. `check` gets the names of `_walk`, before the block
-    and after it, and raises if they must not be replaced.
+    With `check`, the draft may be a folder, and another program such as Spark may write it. It is then made inside a
+    scratch folder, which is closed to all who cannot read what it replaces. `check` gets the existing names, as `_walk`
+    gives them, before and after the block, and raises if they must not be replaced.
     """
-    old, token = _checked(store, path, shown, check), uuid.uuid4().hex
-    scratch = (
-        f"{path}.{token[:8]}" if check else posixpath.join(posixpath.dirname(path), f".{token}")
-    ) + PARTIAL_SUFFIX
-    draft, aside = f"{scratch}/new" if check else scratch, f"{scratch}/old"
+    old, token = _checked_modes(store, path, shown, check), uuid.uuid4().hex
+    stem = f"{path}.{token[:8]}" if check else posixpath.join(posixpath.dirname(path), f".{token}")
+    scratch = stem + PARTIAL_SUFFIX
+    draft, backup = f"{scratch}/new" if check else scratch, f"{scratch}/old"
     try:
-        with _naming(shown):  # Now, so that a place that cannot be written is known before the work.
+        with _naming_errors(shown):  # An unwritable location fails before the work is done.
             store.make_folder(posixpath.dirname(draft))
-        usual = store.mode(scratch) if check else 0o777
+        default_mode = store.mode(scratch) if check else 0o777
         closed = sum(bits for bits in (0o070, 0o007) if any(bits & 0o044 & ~mode for mode in old.values()))
         if check and closed:
-            store.set_mode(scratch, usual & ~closed)
+            store.set_mode(scratch, default_mode & ~closed)
         yield draft
     except BaseException:
         with contextlib.suppress(Exception):
             store.delete(scratch)
         raise
     try:
-        old = _checked(store, path, shown, check)
-        _finish(store, draft, path, old, usual)
+        old = _checked_modes(store, path, shown, check)
+        _sync_and_set_access(store, draft, path, old, default_mode)
         if old and (stat.S_ISDIR(old[""]) or not store.moves_over_files):
-            store.move(path, aside)
+            store.move(path, backup)
         store.move(draft, path)
     except BaseException as error:
         if not check:
             store.delete(scratch)
             raise
-        if store.mode(aside) and not store.mode(path):
-            store.move(aside, path)
+        if store.mode(backup) and not store.mode(path):
+            store.move(backup, path)
         if isinstance(error, Exception):
             raise OSError(f"Cannot replace '{shown}', so the result is left at '{draft}': {error}") from error
         raise
@@ -164,15 +163,15 @@ def replacing(store: Store, path: str, shown: str, check: Check | None = None) -
 
 
 def _walk(store: Store, path: str, name: str = "", mode: int = 0) -> Iterator[tuple[str, int]]:
-    """The names and modes of `path` itself (""), and of all below it ("/data", "/data/part-0"), lazily."""
+    """Yields the names and modes of `path` itself (""), and of all below it ("/data", "/data/part-0")."""
     if mode := mode or store.mode(path):
         yield name, mode
     for child, child_mode in sorted(store.modes(path + name).items()) if stat.S_ISDIR(mode) else ():
         yield from _walk(store, path, f"{name}/{child}", child_mode)
 
 
-def _checked(store: Store, path: str, shown: str, check: Check | None) -> dict[str, int]:
-    """The modes of what would be replaced. For `check`, the name of anything but a plain file ends in a slash."""
+def _checked_modes(store: Store, path: str, shown: str, check: Check | None) -> dict[str, int]:
+    """Returns the modes of what would be replaced. For `check`, any name but a plain file's ends in a slash."""
     modes: dict[str, int] = {}
 
     def names() -> Iterator[str]:
@@ -186,10 +185,11 @@ def _checked(store: Store, path: str, shown: str, check: Check | None) -> dict[s
     return modes
 
 
-def _finish(store: Store, draft: str, path: str, old: dict[str, int], usual: int) -> None:
-    """Each new file or folder gets the access of its old namesake, or else of the most private old one of its type.
+def _sync_and_set_access(store: Store, draft: str, path: str, old: dict[str, int], default_mode: int) -> None:
+    """Syncs the draft's files, and gives each file or folder the access of the old one of the same name.
 
-    Without one, it gets no more than `usual`, as Spark does not heed the umask.
+    Without one, it gets that of the most private old one of its type, or else at most `default_mode`, as Spark ignores
+    the umask.
     """
     strictest = {stat.S_IFMT(old[name]): name for name in sorted(old, key=lambda name: -(old[name] & 0o077))}
     for name, mode in reversed(list(_walk(store, draft))):
@@ -198,12 +198,12 @@ def _finish(store: Store, draft: str, path: str, old: dict[str, int], usual: int
         kind = stat.S_IFMT(mode)
         if (like := name if stat.S_IFMT(old.get(name, 0)) == kind else strictest.get(kind)) is not None:
             store.copy_access(path + like, draft + name)
-        elif mode & ~usual & 0o077:
-            store.set_mode(draft + name, mode & (usual | ~0o077))
+        elif mode & ~default_mode & 0o077:
+            store.set_mode(draft + name, mode & (default_mode | ~0o077))
 
 
 @contextlib.contextmanager
-def _naming(shown: str) -> Iterator[None]:
+def _naming_errors(shown: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

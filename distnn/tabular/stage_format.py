@@ -1,4 +1,4 @@
-"""A saved stage's contents: a versioned JSON description, its checksum, and a model file.
+"""Writes and reads a saved stage's contents: a versioned JSON description, its checksum, and a model file.
 
 They are the rows (name, part, content) of a Parquet table in the stage's folder `data`. So Spark writes and reads them
 wherever it keeps its own models, and pyarrow reads them without Spark.
@@ -18,7 +18,7 @@ from distnn import storage
 from distnn.data.arrow import features_of
 from distnn.data.batch import Transform
 from distnn.formats import model_file
-from distnn.formats.description import STOCK_TRANSFORMS
+from distnn.formats.description import STOCK_TRANSFORMS, describe_transform, make_kind
 from distnn.formats.envelope import Format, loading, truncated
 from distnn.nn.module import Module
 from distnn.pytorch.module import TorchModule
@@ -38,7 +38,7 @@ _TARGETS = {kind.__name__: kind for kind in (Classes, Quantity)}
 
 
 def load_stage(path: storage.Location) -> FittedStage:
-    """The fitted `NeuralClassifier` or `NeuralRegressor` that was saved at `path`. It needs neither Spark nor Java.
+    """Returns the fitted `NeuralClassifier` or `NeuralRegressor` that was saved at `path`, without Spark or Java.
 
     As for `distnn.load`, your own `Module` classes must be imported first.
     """
@@ -53,8 +53,7 @@ def load_stage(path: storage.Location) -> FittedStage:
             )
         for name in storage.list_files(folder):
             if name.endswith(".parquet") and name[0] not in "._":
-                content = pa.BufferReader(storage.read_bytes(storage.join(folder, name)))
-                parts += _rows(content)
+                parts += _read_parts(storage.read_bytes(storage.join(folder, name)))
         return stage_from(*unpack(parts))
 
 
@@ -66,6 +65,7 @@ def save_stage(stage: FittedStage, path: storage.Location) -> None:
 
 
 def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
+    """Returns the rows of the table, with each file split into parts of a few megabytes."""
     text, checksum = FORMAT.seal(description, {})  # The network's model file has its own checksum.
     files = {FORMAT.description_key: text.encode(), FORMAT.checksum_key: bytes.fromhex(checksum)}
     if isinstance(network, TorchModule):
@@ -98,7 +98,7 @@ def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
 
 
 def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
-    """Version 1 listed the rare values after those with an embedding."""
+    """Converts version 1's categories, which listed the rare values after those with an embedding."""
     for each in encodings:
         if each["kind"] == "Category":
             values, learned = each["values"], each.pop("learned")
@@ -106,12 +106,13 @@ def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
 
 
 def parts_of(stage: FittedStage, **more: Any) -> list[Part]:
+    """Returns the rows for a fitted stage. `more` is added to its description."""
     processing = processing_of(stage)
     description = {
         "features": stage.features,
         "history": stage.history,
         "encoder": _describe_encoder(processing.encoder),
-        "target": _tagged(processing.target),
+        "target": _with_kind(processing.target),
         "output_cols": processing.output_cols,
         "handle_invalid": processing.handle_invalid,
     }
@@ -123,7 +124,7 @@ def stage_from(saved: dict[str, Any], network: Module | None) -> FittedStage:
         raise ValueError("it is an estimator. Save the model that its `fit` returns")
     if network is None:
         raise ValueError("it is damaged (its network is missing)")
-    encoder, target = _rebuild_encoder(saved["encoder"]), _untagged(_TARGETS, saved["target"])
+    encoder, target = _rebuild_encoder(saved["encoder"]), make_kind(_TARGETS, saved["target"])
     processing = Processing(encoder, target, saved["output_cols"], saved["handle_invalid"])
     return FittedStage(network, saved["features"], saved["history"], processing)
 
@@ -135,37 +136,33 @@ def describe_transforms(transforms: Sequence[Transform]) -> list[dict[str, Any]]
                 f"Cannot save the transform {transform!r}: a saved stage holds no code, so only the stock ones "
                 f"({', '.join(STOCK_TRANSFORMS)}). Make it a layer of the model, or apply it to the DataFrame first."
             )
-    return [{"kind": type(transform).__name__, **vars(transform)} for transform in transforms]
+    return list(map(describe_transform, transforms))
 
 
 def rebuild_transforms(described: list[dict[str, Any]]) -> list[Transform]:
-    return [_untagged(STOCK_TRANSFORMS, each) for each in described]
+    return [make_kind(STOCK_TRANSFORMS, each) for each in described]
 
 
 def _describe_encoder(encoder: Encoder) -> dict[str, Any]:
     if isinstance(encoder, TableEncoder):
-        return {"encodings": list(map(_tagged, encoder.encodings))}
+        return {"encodings": list(map(_with_kind, encoder.encodings))}
     return {"names": encoder.names, "shapes": encoder.shapes, "transforms": describe_transforms(encoder.transforms)}
 
 
 def _rebuild_encoder(saved: dict[str, Any]) -> Encoder:
     if "encodings" in saved:
         encodings = [each | {"scales": [Scale(**scale) for scale in each["scales"]]} for each in saved["encodings"]]
-        return TableEncoder([_untagged(ENCODINGS, each) for each in encodings])
+        return TableEncoder([make_kind(ENCODINGS, each) for each in encodings])
     return PlainColumns(features_of(saved["names"], saved["shapes"]), rebuild_transforms(saved["transforms"]))
 
 
-def _tagged(record: Any) -> dict[str, Any]:
+def _with_kind(record: Any) -> dict[str, Any]:
     return {"kind": type(record).__name__, **asdict(record)}
 
 
-def _untagged(kinds: dict[str, Any], saved: dict[str, Any]) -> Any:
-    return kinds[saved["kind"]](**{name: value for name, value in saved.items() if name != "kind"})
-
-
-def _rows(content: pa.BufferReader) -> list[Part]:
+def _read_parts(content: bytes) -> list[Part]:
     try:
-        table = pq.ParquetFile(content).read()
+        table = pq.ParquetFile(pa.BufferReader(content)).read()
     except (pa.ArrowInvalid, OSError) as error:
         raise truncated(error) from None
     return list(zip(*table.to_pydict().values())) if table.column_names == SCHEMA.names else []

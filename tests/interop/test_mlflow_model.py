@@ -81,7 +81,7 @@ def test_a_network_takes_arrays_frames_and_dicts():
         np.testing.assert_array_equal(served.predict(rows), network.predict(x))
     with open(mlflow.pyfunc.get_model_dependencies(info.model_uri)) as file:
         needs = {line.partition("=")[0] for line in file.read().split()}
-    assert {"numba", "six"} <= needs and not {"pyspark", "distnn"} & needs
+    assert {"lazy_loader", "numba", "six"} <= needs and not {"pyspark", "distnn"} & needs
 
 
 def test_a_network_is_logged_with_its_transform_or_not_at_all():

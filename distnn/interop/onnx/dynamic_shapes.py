@@ -23,7 +23,7 @@ BATCH, LENGTH = Size((0, 1, 0, 0)), Size((0, 0, 1, 0))
 
 
 @dataclass(frozen=True, eq=False)
-class Stretched:
+class DynamicArray:
     """An array of varying shape: `first`, plus along each axis in `steps` its index times that step.
 
     Along the axes in `cut`, it is instead the leading part of `first`.
@@ -39,11 +39,11 @@ class Stretched:
 
 
 class _Differs(Exception):
-    pass
+    """Raised when the traces differ in a way that no formula explains."""
 
 
 def generalize(traces: dict[Probe, Trace]) -> Trace:
-    """It keeps only the calls that depend on the inputs or their sizes. The results of the others become arrays."""
+    """Returns one trace for all sizes. Calls that depend on neither the inputs nor their sizes become arrays."""
     merger, first = _Merger(list(traces)), next(iter(traces.values()))
     _check_same_ops(traces)
     inputs = tuple(map(merger.value, zip(*(trace.inputs for trace in traces.values()))))
@@ -81,7 +81,7 @@ def _check_same_ops(traces: dict[Probe, Trace]) -> None:
 
 
 class _Merger:
-    """Each method takes the versions of one thing, one for each probe."""
+    """Merges values across traces. Each method takes the versions of one value, one for each probe."""
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self.values: dict[int, Any] = {}
@@ -135,7 +135,7 @@ class _Merger:
     def _shape(self, versions: Sequence[Any]) -> tuple[int | Size, ...]:
         return tuple(map(self._number, zip(*(each.shape for each in versions))))
 
-    def _array(self, versions: Sequence[Array]) -> Size | Stretched:
+    def _array(self, versions: Sequence[Array]) -> Size | DynamicArray:
         if all(each.ndim == versions[0].ndim and each.dtype.kind in "fiub" for each in versions):
             if versions[0].ndim == 0:
                 return self._number([each.item() for each in versions])
@@ -144,30 +144,30 @@ class _Merger:
             # Only a length has a limit, the example's, up to which an array can be stored.
             by_length = tuple(axis for axis, size in varying.items() if size.terms and not any(size.terms[1::2]))
             for cut in (), by_length:
-                stretched = _stretched(largest, shape, [axis for axis in varying if axis not in cut], cut)
-                if all(np.array_equal(_at(stretched, each.shape), each, equal_nan=True) for each in versions):
-                    return stretched
+                dynamic = _dynamic_array(largest, shape, [axis for axis in varying if axis not in cut], cut)
+                if all(np.array_equal(_evaluate(dynamic, each.shape), each, equal_nan=True) for each in versions):
+                    return dynamic
         raise _Differs(
             "an array that is random, or that depends on a size and is neither a repetition, like np.zeros, nor a "
             "count, like np.arange"
         )
 
 
-def _stretched(array: Array, shape: tuple[int | Size, ...], axes: list[int], cut: tuple[int, ...]) -> Stretched:
+def _dynamic_array(array: Array, shape: tuple[int | Size, ...], axes: list[int], cut: tuple[int, ...]) -> DynamicArray:
     def corner(second_along: int | None) -> Array:
         parts = {axis: slice(1, 2) if axis == second_along else slice(1) for axis in axes}
         return array[tuple(parts.get(axis, slice(None)) for axis in range(array.ndim))]
 
     first = corner(None)
     rising = [axis for axis in axes if array.shape[axis] > 1 and array.dtype.kind != "b"]
-    return Stretched(
+    return DynamicArray(
         shape, first, {axis: corner(axis) - first for axis in rising if (corner(axis) != first).any()}, cut
     )
 
 
-def _at(stretched: Stretched, shape: tuple[int, ...]) -> Array:
-    array = stretched.first
-    for axis, step in stretched.steps.items():
+def _evaluate(dynamic: DynamicArray, shape: tuple[int, ...]) -> Array:
+    array = dynamic.first
+    for axis, step in dynamic.steps.items():
         array = array + step * np.indices(shape, array.dtype, sparse=True)[axis]
-    array = array[tuple(slice(size if axis in stretched.cut else None) for axis, size in enumerate(shape))]
+    array = array[tuple(slice(size if axis in dynamic.cut else None) for axis, size in enumerate(shape))]
     return np.broadcast_to(array, shape) if all(own in (1, size) for own, size in zip(array.shape, shape)) else array

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distnn.interop.onnx.dynamic_shapes import Size, Stretched
+from distnn.interop.onnx.dynamic_shapes import DynamicArray, Size
 from distnn.interop.onnx.trace import Refusal, Value
 from distnn.kernels.memory import Array
 
@@ -19,21 +19,21 @@ class Node(NamedTuple):
 
 
 class Graph:
-    """`dtype` is the type that the op being translated computes in, and `result` describes its first result."""
+    """Collects nodes and arrays. `dtype` is the type that the current op computes in, and `result` its first result."""
 
     dtype: np.dtype
     result: Value
 
-    def __init__(self, array_names: dict[int, str], measured: dict[int, str]) -> None:
-        """`measured` has the inputs whose axes 0 and 1 are the batch and the length."""
+    def __init__(self, array_names: dict[int, str], size_inputs: dict[int, str]) -> None:
+        """`size_inputs` names the input whose axis 0 is the batch, and the one whose axis 1 is the length."""
         self.nodes: list[Node] = []
         self.arrays: dict[str, Array] = {}
         self.names: dict[int, str] = {}
-        self._array_names, self._measured = array_names, measured
+        self._array_names, self._size_inputs = array_names, size_inputs
         self._stored: dict[tuple[int, np.dtype], tuple[str, Array]] = {}  # Holds each, so that its id is not reused.
 
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is a tensor's name, None for one that is left out, or anything that `tensor` takes."""
+        """Adds a node, and returns its output's name. An input is what `tensor` takes, or None if it is left out."""
         return self.node_with(1, kind, *inputs, **attributes)[0]
 
     def node_with(self, outputs: int, kind: str, *inputs: Any, **attributes: Any) -> list[str]:
@@ -44,6 +44,7 @@ class Graph:
         return self.nodes[-1].outputs
 
     def tensor(self, operand: Any, dtype: DTypeLike | None = None) -> str:
+        """Returns the name of a tensor for `operand`: a name, a traced value, a size, an array or numbers."""
         if isinstance(operand, str):
             return operand
         wanted = self.dtype if dtype is None else np.dtype(dtype)
@@ -52,8 +53,8 @@ class Graph:
             return name if operand.dtype == wanted else self.node("Cast", name, to=wanted)
         if isinstance(operand, Size):
             return self._size(operand, wanted)
-        if isinstance(operand, Stretched):
-            return self._stretched(operand, wanted)
+        if isinstance(operand, DynamicArray):
+            return self._dynamic_array(operand, wanted)
         if isinstance(operand, list | tuple) and _varies(operand):
             parts = [self.node("Unsqueeze", self.tensor(each, wanted), self.ints(0)) for each in operand]
             return self.node("Concat", *parts, axis=0)
@@ -83,11 +84,13 @@ class Graph:
             if factor:
                 term = self.tensor(factor, exact)
                 for axis in axes:
-                    term = self.node("Mul", term, self.node("Cast", self.size_of(self._measured[axis], axis), to=exact))
+                    term = self.node(
+                        "Mul", term, self.node("Cast", self.size_of(self._size_inputs[axis], axis), to=exact)
+                    )
                 total = self.node("Add", total, term)
         return self.node("Cast", total, to=dtype)
 
-    def _stretched(self, array: Stretched, dtype: np.dtype) -> str:
+    def _dynamic_array(self, array: DynamicArray, dtype: np.dtype) -> str:
         exact = array.dtype if array.dtype.kind == "f" else np.dtype(np.int64)
         total = self.tensor(array.first, exact)
         for axis, step in array.steps.items():

@@ -1,7 +1,4 @@
-"""Traces a network at several batch sizes and lengths, to tell what follows from them from what is fixed.
-
-Runs a network once, and notes each op that it calls.
-"""
+"""Records the ops that a network calls, at several batch sizes and lengths, to show what depends on those."""
 
 import contextlib
 import inspect
@@ -23,15 +20,21 @@ from distnn.nn.module import Module
 
 _OUR_OPS = os.path.dirname(distnn.autodiff.__file__) + os.sep
 _OUR_CODE = os.path.dirname(os.path.dirname(_OUR_OPS)) + os.sep
+_LARGE_BATCHES = (4099, 1031, 257, 67, 17)
+_PROBE_BYTES = 64 << 20
 
 
 class Refusal(ValueError):
-    """Why a network cannot be exported, as a clause."""
+    """Raised when a network cannot be exported. Its text completes "Cannot export it, as ..."."""
+
+
+class _ShapeRefusal(Refusal):
+    """Raised when the network fails on the shape of a probe."""
 
 
 @dataclass(frozen=True)
 class Value:
-    """An input of the network, or a result of an op. `array` is known if the inputs' values play no part in it."""
+    """An input of the network, or a result of an op. `array` is set if it does not depend on the inputs' values."""
 
     index: int
     shape: tuple[Any, ...]
@@ -56,8 +59,8 @@ class Trace(NamedTuple):
     outputs: dict[str, Any]
 
 
-class _Hidden(DifferentiableField):
-    """A field that depends on the inputs. Only an op may read it: anything else would put the example in the graph."""
+class _GuardedField(DifferentiableField):
+    """A field that depends on the inputs. Only an op may read it, or the example's values would enter the graph."""
 
     def __init__(self, real: DifferentiableField, value: Value, refuse: Callable[[], NoReturn]) -> None:
         self.inputs, self._real, self._value, self._refuse = {}, real, value, refuse
@@ -76,8 +79,8 @@ class _Hidden(DifferentiableField):
         return repr(self._real)
 
 
-class Recorder:
-    """In all of its traces, equal arrays are the same object."""
+class _Recorder:
+    """Runs a network and records its ops. Equal arrays are the same object in all of its traces."""
 
     def __init__(self, model: Module) -> None:
         self._model = model
@@ -87,51 +90,51 @@ class Recorder:
     def trace(self, inputs: Sequence[Array]) -> Trace:
         self._calls: list[Call] = []
         self._count = 0
-        self._known: dict[int, tuple[Value, DifferentiableField]] = {}  # Holds each, so that its id is not reused.
+        self._constants: dict[int, tuple[Value, DifferentiableField]] = {}  # Holds each, so that its id is not reused.
         self._refusal: Refusal | None = None
-        fields = [self._result(DifferentiableField(array), is_hidden=True) for array in inputs]
+        fields = [self._result(DifferentiableField(array), is_guarded=True) for array in inputs]
         with self._model.evaluating(), no_gradient(), tracing(self._call):
             output = self._model(*fields)
         if self._refusal:  # `forward` has caught it.
             raise self._refusal
-        outputs = {name: self._noted(each) for name, each in _named(output)}
-        return Trace(tuple(map(self._noted, fields)), self._calls, outputs)
+        outputs = {name: self._recorded(each) for name, each in _named_outputs(output)}
+        return Trace(tuple(map(self._recorded, fields)), self._calls, outputs)
 
     def _call(self, op: Callable[..., Any], args: tuple, options: dict[str, Any]) -> Any:
-        bound, hidden = inspect.signature(op).bind(*args, **options), []
+        bound, guarded = inspect.signature(op).bind(*args, **options), []
         bound.apply_defaults()
-        arguments = each_leaf(self._noted, (*bound.args, *bound.kwargs.values()))
+        arguments = each_leaf(self._recorded, (*bound.args, *bound.kwargs.values()))
 
-        def revealed(leaf: Any) -> Any:
-            if isinstance(leaf, _Hidden):
-                hidden.append(leaf)
+        def unwrapped(leaf: Any) -> Any:
+            if isinstance(leaf, _GuardedField):
+                guarded.append(leaf)
                 return leaf._real
             return leaf
 
-        result = op(*each_leaf(revealed, args), **{name: each_leaf(revealed, each) for name, each in options.items()})
-        fields = [self._result(each, bool(hidden)) for each in (result if isinstance(result, tuple) else [result])]
-        self._calls.append(Call(op.__name__, _place(_caller(_OUR_CODE)), arguments, tuple(map(self._noted, fields))))
+        result = op(*each_leaf(unwrapped, args), **{name: each_leaf(unwrapped, each) for name, each in options.items()})
+        fields = [self._result(each, bool(guarded)) for each in (result if isinstance(result, tuple) else [result])]
+        self._calls.append(Call(op.__name__, _place(_caller(_OUR_CODE)), arguments, tuple(map(self._recorded, fields))))
         return tuple(fields) if isinstance(result, tuple) else fields[0]
 
-    def _result(self, real: DifferentiableField, is_hidden: bool) -> DifferentiableField:
+    def _result(self, real: DifferentiableField, is_guarded: bool) -> DifferentiableField:
         self._count += 1
-        value = Value(self._count, real.shape, real.dtype, None if is_hidden else self._shared(real.forward))
-        if is_hidden:
-            return _Hidden(real, value, self._refuse)
-        known = DifferentiableField(real.forward)
-        self._known[id(known)] = value, known
-        return known
+        value = Value(self._count, real.shape, real.dtype, None if is_guarded else self._interned(real.forward))
+        if is_guarded:
+            return _GuardedField(real, value, self._refuse)
+        constant = DifferentiableField(real.forward)
+        self._constants[id(constant)] = value, constant
+        return constant
 
-    def _noted(self, leaf: Any) -> Any:
-        if isinstance(leaf, _Hidden):
+    def _recorded(self, leaf: Any) -> Any:
+        if isinstance(leaf, _GuardedField):
             return leaf._value
-        if id(leaf) in self._known:
-            return self._known[id(leaf)][0]
+        if id(leaf) in self._constants:
+            return self._constants[id(leaf)][0]
         if isinstance(leaf, DifferentiableField | np.ndarray | range):
-            return self._shared(np.asarray(leaf))
+            return self._interned(np.asarray(leaf))
         return None if isinstance(leaf, Scratch) else leaf
 
-    def _shared(self, array: Array) -> Array:
+    def _interned(self, array: Array) -> Array:
         if id(array) in self._state:
             return array
         copy = np.array(array, order="C")  # `forward` may go on to write to its own.
@@ -147,6 +150,7 @@ class Recorder:
 
 
 def each_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `change` to each item of nested tuples, lists and slices."""
     if isinstance(tree, slice):
         return slice(change(tree.start), change(tree.stop), change(tree.step))
     if isinstance(tree, tuple | list):
@@ -155,14 +159,14 @@ def each_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
     return change(tree)
 
 
-def _named(output: Any) -> list[tuple[str, Any]]:
+def _named_outputs(output: Any) -> list[tuple[str, Any]]:
     def flat(tree: Any, name: str) -> list[tuple[str, Any]]:
         if isinstance(tree, dict):
             return [pair for key, branch in tree.items() for pair in flat(branch, str(key))]
         if isinstance(tree, tuple | list):
             return [pair for branch in tree for pair in flat(branch, name)]
         if not (tree is None or isinstance(tree, DifferentiableField | np.ndarray)):
-            raise Refusal(f"it returns a {type(tree).__name__}, which is no field")
+            raise Refusal(f"it returns a {type(tree).__name__}, which is not a field")
         return [] if tree is None else [(name, tree)]
 
     pairs = flat(output, "output")
@@ -173,10 +177,10 @@ def _named(output: Any) -> list[tuple[str, Any]]:
 
 
 def _caller(outside: str) -> traceback.FrameSummary:
-    """The innermost frame of the network that is not in this folder, or else its outermost `forward`."""
+    """Returns the network's innermost frame that is not in the folder `outside`, or else its outermost `forward`."""
     frames = []
     for frame, line in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is Recorder.trace.__code__:
+        if frame.f_code is _Recorder.trace.__code__:
             break
         if frame.f_code.co_filename != __file__ and frame.f_code is not Module.__call__.__code__:
             frames.append((frame.f_code.co_filename, line, frame.f_code.co_name))
@@ -188,11 +192,9 @@ def _place(frame: traceback.FrameSummary) -> str:
     return f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
 
 
-_LARGE_BATCHES = (4099, 1031, 257, 67, 17)
-_PROBE_BYTES = 64 << 20
-
-
 class Probe(NamedTuple):
+    """The sizes of the inputs in one trace."""
+
     batch: int
     length: int  # 0 if it is fixed.
 
@@ -201,8 +203,8 @@ class Probe(NamedTuple):
 
 
 def trace_probes(model: Module, example: Sequence[Array], rows: int, dynamic_length: bool) -> dict[Probe, Trace]:
-    """The first has two rows of the example's length. `example` is the start of the user's, which had `rows`."""
-    recorder, length = Recorder(model), _length(example) if dynamic_length else 0
+    """Traces the model at several sizes, starting with two rows. `example` has the first of the user's `rows`."""
+    recorder, length = _Recorder(model), _length(example) if dynamic_length else 0
     traces: dict[Probe, Trace] = {}
 
     def run(probe: Probe) -> None:
@@ -210,7 +212,7 @@ def trace_probes(model: Module, example: Sequence[Array], rows: int, dynamic_len
             try:
                 traces[probe] = recorder.trace([_resized(array, probe, length) for array in example])
             except (ShapeError, IndexError) as error:
-                raise _Misfit(f"it fails on {probe}: {str(error).removesuffix('.')}") from error
+                raise _ShapeRefusal(f"it fails on {probe}: {str(error).removesuffix('.')}") from error
 
     for batch in 2, 3, 1, 5:
         run(Probe(batch, length))
@@ -223,13 +225,9 @@ def trace_probes(model: Module, example: Sequence[Array], rows: int, dynamic_len
         run(Probe(2, length - 1))
         run(Probe(3, length - 1))
         for shorter in length - 2, length // 2, length // 3, 3, 2, 1:
-            with contextlib.suppress(_Misfit):  # Too short for a kernel, say.
+            with contextlib.suppress(_ShapeRefusal):  # Too short for a kernel, say.
                 run(Probe(2, min(max(shorter, 1), length)))
     return traces
-
-
-class _Misfit(Refusal):
-    pass
 
 
 def _length(example: Sequence[Array]) -> int:
@@ -245,7 +243,7 @@ def _resized(array: Array, probe: Probe, length: int) -> Array:
         return rows
     if rows.shape[1:2] == (length,):
         rows = rows[:, : probe.length]
-    return np.minimum(rows, 1)  # It may hold lengths or positions, and its values play no part.
+    return np.minimum(rows, 1)  # It may hold lengths or positions, which must fit the shorter rows.
 
 
 def _bytes(trace: Trace) -> int:

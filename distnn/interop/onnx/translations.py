@@ -10,7 +10,7 @@ import numpy as np
 from distnn.autodiff.ops import pooling
 from distnn.autodiff.ops.reductions import axes_of
 from distnn.autodiff.ops.sliding import sizes, window_of
-from distnn.interop.onnx.dynamic_shapes import Size, Stretched
+from distnn.interop.onnx.dynamic_shapes import DynamicArray, Size
 from distnn.interop.onnx.graph import Graph
 from distnn.interop.onnx.trace import Refusal, Value, each_leaf
 from distnn.kernels.sliding.window import Window
@@ -65,7 +65,7 @@ def fixed(*values: Any) -> None:
     """Refuses the export if any of these settings or sizes varies with the input."""
 
     def check(leaf: Any) -> None:
-        if isinstance(leaf, Size | Stretched | Value):
+        if isinstance(leaf, Size | DynamicArray | Value):
             raise Refusal("needs a fixed size or setting where it has one that varies")
 
     each_leaf(check, values)
