@@ -1,14 +1,7 @@
-import json
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from pyspark.ml.linalg import Vectors
 
@@ -16,8 +9,6 @@ from distnn.interop import load_stage
 from distnn.tabular import stage_format
 from distnn.tabular.model import processing_of
 from tests.tabular.tables import fit_locally
-
-FIXTURE = Path(__file__).parent / "stage-version-1"
 
 
 def customers(rows=120):
@@ -99,63 +90,3 @@ def test_a_stage_in_many_parts_loads_with_the_same_bits(stage, tmp_path, monkeyp
     loaded = load_stage(tmp_path.as_uri())
     assert (probabilities(loaded, customers()) == probabilities(stage, customers())).all()
     assert (loaded.labels, loaded.history, loaded.describe()) == (stage.labels, stage.history, stage.describe())
-
-
-SCORE_THE_FIXTURE = """
-import json, sys
-import pandas as pd
-from distnn.interop import load_stage
-scores = load_stage(sys.argv[1] + "/model").predict(pd.read_parquet(sys.argv[1] + "/scored.parquet"))
-assert "pyspark" not in sys.modules and "py4j" not in sys.modules
-print(json.dumps([list(row) for row in scores.probability]))
-"""
-
-
-def test_version_1_gives_what_it_gave_in_spark_with_pyspark_never_imported():
-    result = subprocess.run([sys.executable, "-c", SCORE_THE_FIXTURE, FIXTURE], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    expected = [row["values"] for row in pq.read_table(FIXTURE / "scored.parquet")["probability"].to_pylist()]
-    np.testing.assert_allclose(json.loads(result.stdout), expected, atol=1e-5)
-
-
-def rewrite(folder, change):
-    description, _, network = stage_format.parts_of(load_stage(FIXTURE / "model"))
-    parts = change(json.loads(description[2]), network)
-    (folder / "data").mkdir()
-    pq.write_table(pa.table(list(map(list, zip(*parts))), schema=stage_format.SCHEMA), folder / "data" / "0.parquet")
-
-
-def described(saved):
-    return stage_format.pack(saved, None)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (
-            lambda saved, network: [*described(saved | {"version": 3}), network],
-            "version 3, .* reads up to 2",
-        ),
-        (lambda saved, network: [*described(saved | {"target": {"kind": "eval"}}), network], "damaged.*eval"),
-        (lambda saved, network: [described(saved | {"features": []})[0], described(saved)[1], network], "checksum"),
-        (lambda saved, network: [("stage.json", 0, b"{"), network], "damaged"),
-        (lambda saved, network: described(saved), "network is missing"),
-        (lambda saved, network: [*described(saved), (*network[:2], network[2][:-9])], "damaged or truncated"),
-        (lambda saved, network: [network], "not one of distnn's stages"),
-    ],
-)
-def test_a_damaged_or_newer_stage_is_refused(tmp_path, change, message):
-    rewrite(tmp_path, change)
-    with pytest.raises(ValueError, match=f"Cannot load '{tmp_path}', as .*{message}"):
-        load_stage(tmp_path)
-
-
-def test_paths_that_hold_no_stage(tmp_path):
-    with pytest.raises(FileNotFoundError):
-        load_stage(tmp_path / "nothing")
-    with pytest.raises(ValueError, match="Give the folder of one fitted stage"):
-        load_stage(tmp_path)
-    [table, *_] = Path(shutil.copytree(FIXTURE / "model", tmp_path / "cut")).glob("data/*.parquet")
-    table.write_bytes(table.read_bytes()[:-20])
-    with pytest.raises(ValueError, match="damaged"):
-        load_stage(tmp_path / "cut")

@@ -84,9 +84,8 @@ class Graph:
             if factor:
                 term = self.tensor(factor, exact)
                 for axis in axes:
-                    term = self.node(
-                        "Mul", term, self.node("Cast", self.size_of(self._size_inputs[axis], axis), to=exact)
-                    )
+                    count = self.size_of(self._size_inputs[axis], axis)
+                    term = self.node("Mul", term, self.node("Cast", count, to=exact))
                 total = self.node("Add", total, term)
         return self.node("Cast", total, to=dtype)
 
