@@ -99,7 +99,7 @@ def _fit(data: _Data, options: TrainOptions) -> Any:
             validation = validation.withColumn(label, F.array(*map(F.lit, classes))[index])
         # A union with no rows gives both the same columns and types.
         rows, validation = rows.unionByName(validation.limit(0), True), validation.unionByName(rows.limit(0), True)
-    chosen = {
+    chosen: dict[str, Any] = {
         "classWeight": "balanced" if options.balanced else None,
         "patience": options.patience,
         "epochs": options.epochs,
