@@ -1,7 +1,7 @@
 """Provides what a server needs around a model, after Analytics Zoo's InferenceSupportive and EstimateSupportive.
 
-Requests and replies are lists indexed `[sample][slot]`, which are converted to and from a model's batches. The timing
-functions call a function once and log at INFO how long it took, or nothing if it raises.
+Requests and replies are lists indexed `[sample][input or output]`, and are converted to and from a model's batches. The
+timing functions call a function once and log at INFO how long it took, or nothing if it raises.
 """
 
 import logging

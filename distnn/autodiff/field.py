@@ -50,7 +50,10 @@ class GradientPort(NamedTuple):
 
 
 class GradientBinding(NamedTuple):
-    """Records a field's part in `activate_sgd`. `sources` are the (field, port name) pairs that sent it gradient."""
+    """Records a field's part in `activate_sgd`. `sources` are the (field, port name) pairs that sent it gradient.
+
+    The role of a learnable field is "leaf", and that of an intermediate result is "sender".
+    """
 
     root: DifferentiableField
     role: Literal["leaf", "sender"]
@@ -150,7 +153,7 @@ class DifferentiableField(Operators):
         """Is called once per `activate_sgd`, when all gradients are known. Override it to apply an update rule."""
 
     def activate_sgd(self, init_field: ArrayLike | DifferentiableField = 1.0, invoke_callbacks: bool = True) -> None:
-        """Runs the backward pass from this field, whose own gradient is `init_field`.
+        """Runs the backward pass from this field, whose own gradient is `init_field`, like `Tensor.backward`.
 
         Every field between this one and a learnable one gets a `backward` and a `gradient_binding`. A learnable field
         can take part in any number of backward passes, one after another, but a computed field in only one.
@@ -162,7 +165,7 @@ class DifferentiableField(Operators):
         sources = defaultdict(list)
         for field in fields:
             if field.gradient_consumer and field.inputs:
-                raise ValueError("A gradient consumer is learnable state, so it may not have inputs.")
+                raise ValueError("A gradient consumer is a learnable field, so it may not have inputs.")
             if field.gradient_binding is not None and not field.gradient_consumer:
                 bound = (
                     "been activated" if field.gradient_binding.root is self else "a part that is bound to another root"

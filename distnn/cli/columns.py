@@ -184,13 +184,13 @@ def _family(forms: Forms, wanted: str | None, name: str, subject: str) -> str:
     if wanted == "number" and values == ["boolean"]:
         return "boolean"  # A model takes booleans as the numbers 0 and 1.
     counts = {family: text_forms.count(forms, own) for family, own in _FAMILY_FORMS.items()}
-    counts["number"] += text_forms.count(forms, ["dressed"])
+    counts["number"] += text_forms.count(forms, ["with_unit"])
     commonest, total = max(counts, key=counts.__getitem__), text_forms.count(forms)
     family = wanted or (commonest if 2 * counts[commonest] >= total > 0 else "text")
     if family == "text" or not (strays := [form for form in values if form not in _FAMILY_FORMS[family]]):
         return family
     example = shown(forms[strays[0]].example)
-    fix = "Write bare numbers" if strays[0] == "dressed" and family == "number" else "Correct it"
+    fix = "Write bare numbers" if strays[0] == "with_unit" and family == "number" else "Correct it"
     fix += f", or pass --na {example} if it means that there is no value"
     found = f"{example} ({text_forms.count(forms, strays):,} of its {total:,} values are not plain {family}s)"
     if wanted:

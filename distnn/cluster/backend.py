@@ -20,7 +20,7 @@ class Backend(Protocol):
     """Places rows and tasks. Retries, callbacks and checkpoints are the coordinator's job."""
 
     def shard(self, rows: Any, name: str, replicas: int) -> Summary:
-        """Splits the "training" or "validation" rows among the replicas, and keeps them for later runs.
+        """Splits the "training", "validation" or "evaluation" rows among the replicas, and keeps them for later runs.
 
         If a run has another number of replicas, the backend splits them again.
         """

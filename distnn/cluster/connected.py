@@ -1,6 +1,7 @@
 """`ConnectedBackend` is the base of backends whose tasks stay connected to the driver, so one job runs all the steps.
 
-It watches a launch for failures and for changes in the free slots. A subclass only starts the tasks.
+It watches a launch for failures and for changes in the free slots. A subclass shards the rows, opens the port, reports
+the slots, and starts the tasks.
 """
 
 from __future__ import annotations
@@ -221,7 +222,7 @@ class _Launch:
         if record is None:
             self._is_training = False
             self._rendezvous.stop_admitting()
-            self.release_slots()  # Or the queued reserves would take the slots that the tasks are about to leave.
+            self.release_slots()  # Otherwise the queued placeholder tasks would take the freed slots.
         else:
             self.next_tasks += len(self._rendezvous.reserves)
         if self.next_tasks == self._tasks:

@@ -102,7 +102,7 @@ class Stragglers:
                 self._named.add(task)
                 logger.warning(
                     "The fit waits for %s, which persistently takes %.1f times as long as the others. Stop the other "
-                    "load on that host, or remove its executor: the fit goes on without it, to the same bits.",
+                    "load on that host, or remove its executor: the fit goes on without it, with identical results.",
                     task,
                     own_s / usual_s,
                 )

@@ -1,6 +1,6 @@
-"""The envelope of every stored format: a versioned JSON description, named arrays, and a checksum of both.
+"""The envelope of model files, checkpoints and saved stages: a versioned JSON description, arrays, and a checksum.
 
-To add a stored format, declare a `Format` in a file of its own, as `model_file.py` does. Write with its `to_bytes` and
+To add a stored format, declare a `Format` in the package that owns its contents. Write with its `to_bytes` and
 `storage.write_bytes`, and read with its `read` inside `loading(path)`. Raise the version whenever the description
 changes, keep reading the older ones, and add a fixture of the new one to the tests.
 """

@@ -1,1 +1,1 @@
-"""The hot loops, which take and return arrays. Each has a NumPy version that defines it, and a fast one in numba."""
+"""The hot loops, which take and return arrays. Most have a NumPy version that defines them, and one in numba."""

@@ -41,8 +41,8 @@ class SparkTrainer(BaseTrainer):
     - `exchange`: with "driver" the driver sums the gradients, and with "peer" each task sums a slice. Both give the
       same bits.
     - `compression="bf16"` halves the bytes of a step. The bits then depend on which task hosts which replicas.
-    - `drop_percentage`, such as 0.04, is the share of batches that the driver may leave out for being late. Results are
-      then no longer reproducible.
+    - `drop_percentage` is the fraction of batches, such as 0.04, that the driver may leave out for being late. Results
+      are then no longer reproducible.
     - `timeout`: a task has failed after this many seconds without a heartbeat or a finished batch.
     - `max_restarts` is the number of consecutive failures without progress that the fit survives.
     - `port` is the driver's port. 0 takes any that is free.

@@ -88,7 +88,7 @@ EMPTY_SCALE = Scale([0.0], 0.0, 0.0, 0.0, False)
 
 @dataclass
 class Parts:
-    """Holds what a column gives the network: numbers for its `scales`, ids below its `id_counts`, or wide rows."""
+    """Holds a column's inputs to the network: numbers to be scaled, indices of embeddings, or long vectors."""
 
     numbers: list[np.ndarray] = field(default_factory=list)
     ids: list[np.ndarray] = field(default_factory=list)
@@ -106,7 +106,8 @@ class Encoding:
     """The base class of column types. The fields of a subclass are JSON values, and a saved stage holds them by name.
 
     An encoding starts out with only what it needs to read its column. Training calls `sketch` on each batch, sets
-    `scales` from the merged sketch, and calls `fitted`. After that, `parts` encodes rows.
+    `scales` from the merged sketch, and calls `fitted`. After that, `parts` encodes rows, and `__str__` describes the
+    column for users.
     """
 
     name: str

@@ -142,7 +142,7 @@ def _encoding_of_text(name: str, counts: Counter[str], least_rows: int, zone: st
     """
     found = text_forms.tally(text_forms.clean(pa.array(list(counts), pa.string())), list(counts.values()))
     total, numbers, dates = count(found), count(found, NUMBERS), count(found, DATES)
-    amounts = [form for form in ("dressed", "worded") if form in found]
+    amounts = [form for form in ("with_unit", "worded") if form in found]
     has_fractions = any(form in found for form in NUMBERS if form not in ("whole", "real"))
     subject, otherwise = f"Column '{name}'", "or list it in categoricalCols to take it as categories."
     if 2 * dates >= total > 0:

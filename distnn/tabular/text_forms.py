@@ -41,7 +41,7 @@ FORMS = {
     "either-first": rf"{_SMALL}[-/]{_SMALL}[-/]{_YEAR}{_TIME}",
     "ordinal": r"\d+(st|nd|rd|th)",
     # These are amounts with a currency or a unit, such as "$5", "(5)" and "5%".
-    "dressed": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?{_SIGN}\.?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
+    "with_unit": rf"[-(]?(\p{{Sc}} ?|(usd|eur|gbp|chf) )?{_SIGN}\.?{_DIGITS}(%|\p{{Sc}}|°?[\p{{L}}/]{{1,4}})?[-)]?",
     # "12 years", "<5" and "kr 5" may be amounts, or the names of groups.
     "worded": (
         rf"""([<>~=≤≥'"]+ ?|\p{{L}}{{1,3}}(\p{{Sc}} ?|\.? )){_SIGN}{_DIGITS}"?"""

@@ -87,7 +87,9 @@ def _encoding(field: T.StructField, is_code: bool, zone: str) -> Encoding:
     while isinstance(element, T.ArrayType):
         element = element.elementType
     if is_code or isinstance(kind, T.StringType) or _is_indexed(field):
-        _check_type(field, "categoricalCols", T.NumericType | T.BooleanType | T.StringType, "numbers or strings")
+        _check_type(
+            field, "categoricalCols", T.NumericType | T.BooleanType | T.StringType, "numbers, booleans or strings"
+        )
         return Category(field.name)
     if isinstance(kind, T.DateType | T.TimestampType | T.TimestampNTZType):
         return Time(field.name, zone=zone)
