@@ -35,8 +35,6 @@ class CallbackCaller(Observer):
                 callback.load_state_dict(state)
 
     def on_epoch_end(self, run: Run, record: Record) -> None:
-        if self._callbacks:
-            run.update_model(run.snapshot.average_extras())
         call_each(self._callbacks.values(), lambda callback: callback.on_epoch_end(dict(record)))
 
     def on_end(self, run: Run, error: BaseException | None) -> None:

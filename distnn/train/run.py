@@ -114,6 +114,7 @@ class Run:
     def end_epoch(self, scores: dict[int, Scores]) -> Record:
         """Ends the epoch whose last step was just saved, and returns its record."""
         record = self._record(scores)
+        self.update_model(self.snapshot.average_extras())  # If this is interrupted, the epoch has not ended.
         self.history.epochs.append(dict(record))
         try:
             call_each(self._observers, lambda observer: observer.on_epoch_end(self, record))

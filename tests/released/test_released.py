@@ -90,3 +90,14 @@ def test_the_commands_model(spark, tmp_path):
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     assert_outputs("command", pd.read_csv(tmp_path / "scored.csv").probability_stays)
+
+
+@pytest.mark.slow
+def test_the_commands_checkpoint_resumes(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(RELEASE / "command-checkpoints", "run")
+    Path("rows.csv").write_text((RELEASE / "rows.csv").read_text().replace("FREE", "free"))  # As that run had it.
+    data = "rows.csv --label outcome --categorical outcome --validation rows.csv"
+    arguments = f"train {data} --hidden 4 --epochs 1 --replicas 1 --checkpoint-dir run --out model"
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0 and "Resuming from step 3" in result.output, result.output

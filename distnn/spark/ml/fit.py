@@ -174,9 +174,9 @@ def _trainer(
 def _run_folder(stage: EstimatorParams, network: nn.Module, roles: TableRoles, *frames: DataFrame | None) -> str:
     """Returns the checkpoint folder for these Params and rows. A CrossValidator fits many with one `checkpointDir`."""
     excluded = ("model", "trainerOptions", "checkpointDir", "transforms", "augment")
-    facts = sorted(
-        (param.name, repr(value)) for param, value in stage.extractParamMap().items() if param.name not in excluded
-    )
+    # Listing the label there only waives a check of its spellings.
+    params = stage.extractParamMap({stage.categoricalCols: [n for n in stage.getCategoricalCols() if n != roles.label]})
+    facts = sorted((param.name, repr(value)) for param, value in params.items() if param.name not in excluded)
     rows = [rows_checksum(df, roles) for df in frames if df is not None]
     transforms = as_list(stage.getTransforms()) + as_list(stage.getAugment())
     return fingerprint.run_folder(stage.getCheckpointDir(), network, facts, rows, transforms)

@@ -114,7 +114,7 @@ class StageParams(Params):
         "patience", _whole(1), "stop after this many epochs with no better validation loss, and keep the best weights"
     )
     categoricalCols, getCategoricalCols, setCategoricalCols = _declare(
-        "categoricalCols", _names, "the features whose numbers are codes; strings are categories in any case"
+        "categoricalCols", _names, "the columns to take as categories, as written, even if they hold numbers or dates"
     )
     maxCategories, getMaxCategories, setMaxCategories = _declare(
         "maxCategories", _whole(1), "how many of a column's commonest values get an embedding; the others share one"
