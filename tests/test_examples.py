@@ -84,7 +84,8 @@ def test_cifar_resnet(tmp_path, options, classes):
         (tmp_path / f"{name}.jpg").write_bytes(encode(random_bytes(30 + seed, 40, 3, seed=seed), "JPEG"))
     output = submit(tmp_path, "cifar_resnet.py", ".", *options, "--depth", "8", "--epochs", "1", "--out", "model")
     assert "Test accuracy" in output
-    assert distnn.load(tmp_path / "model").predict(random_bytes(1, 3, 32, 32) / 255).shape == (1, classes)
+    images = [(tmp_path / "test/dog/a.jpg").read_bytes()] if options else random_bytes(1, 3, 32, 32) / 255
+    assert distnn.load(tmp_path / "model").predict(images).shape == (1, classes)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def run(tmp_path):
     for name in "README.md", "pyproject.toml", "setup.cfg":
         shutil.copy(ROOT / name, tmp_path / "source")
     (tmp_path / "a.csv").write_text(
-        "width,size\n" + "".join(f"{n},{'big' if n > 20 else 'small'}\n" for n in range(40))
+        "width,size\n" + "".join(f"{n / 4},{'big' if n > 20 else 'small'}\n" for n in range(40))
     )
     path = os.pathsep.join([str(tmp_path / "site" / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "PYTHONPATH": str(tmp_path / "site"), "SPARK_LOCAL_IP": "127.0.0.1"}

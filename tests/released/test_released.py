@@ -25,8 +25,8 @@ ROWS, OUTPUTS = (pd.read_parquet(RELEASE / f"{name}.parquet") for name in ("rows
 IMAGES = np.stack(ROWS.pixels).reshape(-1, 1, 4, 4).astype(np.float32)
 
 
-def assert_outputs(name, outputs):
-    np.testing.assert_allclose(np.stack(outputs), np.stack(OUTPUTS[name]), rtol=1e-4, atol=1e-5)  # On any CPU.
+def assert_outputs(name, outputs, atol=1e-5):
+    np.testing.assert_allclose(np.stack(outputs), np.stack(OUTPUTS[name]), rtol=1e-4, atol=atol)  # On any CPU.
 
 
 def network():
@@ -82,7 +82,10 @@ def test_a_pipeline_with_a_regressor(df):
 def test_an_estimator_fits_the_model_that_it_did(df):
     estimator = NeuralClassifier.load(str(RELEASE / "estimator"))
     assert (estimator.getClassWeight(), estimator.getTrainerOptions()) == ({"leaves": 2}, {"max_restarts": 3})
-    assert_outputs("own-network", estimator.fit(df).transform(ROWS).probability)
+    # The bias before batch norm has only rounding errors for a gradient. Adam amplifies those, and they differ by CPU.
+    assert_outputs("own-network", estimator.fit(df).transform(ROWS).probability, atol=2e-3)
+    with pytest.raises(AssertionError):
+        assert_outputs("own-network", estimator.setEpochs(1).fit(df).transform(ROWS).probability, atol=2e-3)
 
 
 def test_the_commands_model(spark, tmp_path):

@@ -297,7 +297,10 @@ class Averaging(nn.Module):
 @slow
 def test_a_ragged_row_scores_the_same_in_any_company(spark):
     df = spark.range(0, 9, 1, 1).selectExpr("id", "array_repeat(1.5D, int(id) + 1) features", "id % 2 label")
-    scores = probabilities(NeuralClassifier(model=Averaging(), inputShape=(-1,), epochs=1).fit(df).transform(df))
+    stage = NeuralClassifier(model=Averaging(), inputShape=(-1,), epochs=1)
+    with pytest.raises(ValueError, match="padded to the length of its batch"):
+        stage.fit(df)
+    scores = probabilities(stage.fit(df.selectExpr("array(1.5D, 2.5D) features", "label")).transform(df))
     np.testing.assert_allclose(scores, scores[[0] * 9], atol=1e-6)
 
 
