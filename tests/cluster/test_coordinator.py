@@ -170,7 +170,9 @@ def interrupted_fit_resumes(on, folder):
     assert_same_run(resumed, trained(TRAINING, 3))
 
 
-def test_ctrl_c_frees_the_slots_and_keeps_the_last_snapshot(tmp_path):
+def test_ctrl_c_frees_the_slots_and_keeps_the_last_snapshot(tmp_path, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     interrupted_fit_resumes(on_processes, tmp_path)
     assert not multiprocessing.active_children()
 

@@ -56,8 +56,8 @@ class DecodeImage(StockTransform):
     def _decode(self, index: int, content: Any) -> np.ndarray:
         if not isinstance(content, bytes | bytearray | memoryview):
             raise TypeError(
-                f"DecodeImage takes encoded images as bytes, but got a {type(content).__name__}. For images that are already "
-                "pixels, leave it out of `transform`, or of a trained model's `predict_transform`."
+                f"DecodeImage takes encoded images as bytes, but got a {type(content).__name__}. For images that "
+                "are already pixels, leave it out of `transform`, or of a trained model's `predict_transform`."
             )
         try:
             return decode(content, self.channels, self.size)
