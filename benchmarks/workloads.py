@@ -1,4 +1,4 @@
-"""Whole training steps (forward, cross-entropy, backward, SGD with momentum), ours and PyTorch's, and their timing."""
+"""Whole training steps (forward, loss, backward, SGD with momentum), ours and PyTorch's, and their timing."""
 
 import ctypes
 import itertools
@@ -85,7 +85,7 @@ def random_text(batch_size: int, positions: int, characters: int) -> list[tuple[
 def our_step(model: nn.Module, batches: list[tuple[np.ndarray, np.ndarray]]) -> Step:
     """The replica and the update that a fit runs."""
     blueprint, weights = Blueprint.of(model)
-    replica = blueprint.make_replica(weights, nn.CrossEntropyLoss())
+    replica = blueprint.make_replica(weights, nn.CrossEntropyLoss() if _has_classes(batches) else nn.MSELoss())
     updater, pool = optim.SGD(_LEARNING_RATE, _MOMENTUM).bind(blueprint.segments), Pool()
     steps = enumerate(itertools.cycle(batches))
 
@@ -104,12 +104,18 @@ def torch_step(model: Any, batches: list[tuple[np.ndarray, np.ndarray]], mode: s
 
     torch.set_num_threads(1)
     layout = torch.contiguous_format if mode == "eager" or batches[0][0].ndim != 4 else torch.channels_last
-    model = model.to(memory_format=layout)
+    model = model.train().to(memory_format=layout)
     tensors = itertools.cycle([(torch.tensor(x).to(memory_format=layout), torch.tensor(y)) for x, y in batches])
     optimizer = torch.optim.SGD(model.parameters(), _LEARNING_RATE, _MOMENTUM, fused=True)
+    has_classes = _has_classes(batches)
 
     def loss(x: Any, y: Any) -> Any:
-        return torch.nn.functional.cross_entropy(model(x), y.flatten())
+        output = getattr(output := model(x), "logits", output)
+        if not has_classes:
+            return torch.nn.functional.mse_loss(output, y)
+        if output.ndim > 2 and output.stride(1) == 1:  # PyTorch's loss is quickest on rows of classes.
+            output = output.movedim(1, -1).flatten(0, -2)
+        return torch.nn.functional.cross_entropy(output, y.flatten() if output.ndim == 2 else y)
 
     if mode == "compile":
         torch.compiler.reset()
@@ -121,6 +127,10 @@ def torch_step(model: Any, batches: list[tuple[np.ndarray, np.ndarray]], mode: s
         optimizer.step()
 
     return step
+
+
+def _has_classes(batches: list[tuple[np.ndarray, np.ndarray]]) -> bool:
+    return batches[0][1].dtype.kind == "i"
 
 
 def keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import combinations, starmap
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -25,11 +26,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from distnn.autodiff.operators import Operators
 from distnn.kernels.elementwise import combine, copy_into
-from distnn.kernels.memory import FLOAT, Array, empty_like
+from distnn.kernels.memory import FLOAT, Array
 
 LinearMap = Callable[[Array], Array]
 
 _needs_gradient = attrgetter("needs_gradient")
+_FEW_PIECES = 6
+_UNKNOWN = b"\xff" * 8  # NaN, as a float of any size.
 
 
 class ShapeError(ValueError):
@@ -48,6 +51,23 @@ class GradientPort(NamedTuple):
     field: DifferentiableField
     jacobian: LinearMap
     jacobian_adjoint: LinearMap
+
+
+class Pieces:
+    """The gradient of a field whose slices were used. It is assembled once, however many there are."""
+
+    def __init__(self, blank: Callable[[], Array], key: tuple, gradient: Array) -> None:
+        self.blank, self.pieces = blank, [(key, gradient)]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        whole = self.blank()
+        views = [whole[(*key, ...)] if ... not in key else whole[key] for key, _ in self.pieces]
+        are_apart = len(views) <= _FEW_PIECES and not any(starmap(np.shares_memory, combinations(views, 2)))
+        if not are_apart or sum(view.size for view in views) < whole.size:
+            whole.fill(0)
+        for view, (_, gradient) in zip(views, self.pieces):
+            copy_into(view, np.asarray(gradient) if are_apart else combine(np.add, view, np.asarray(gradient)))
+        return whole
 
 
 class GradientBinding(NamedTuple):
@@ -131,21 +151,25 @@ class DifferentiableField(Operators):
     def item(self) -> Any:
         return self.forward.item()
 
-    def detach(self) -> DifferentiableField:
-        """Returns the same value as a constant, through which no gradient flows back."""
-        return DifferentiableField(self.forward)
-
     def clear(self) -> None:
         """Drops the reference to the value. The memory is not touched, as other fields may share it."""
         self.forward = np.empty(0, self.forward.dtype)
+
+    def release(self) -> None:
+        """Lets go of a value that no later op will read. A stock op's ports hold all that its gradient needs."""
+        value = self.forward
+        self.forward = np.ndarray(value.shape, value.dtype, _UNKNOWN, strides=(0,) * value.ndim)
 
     def gradient_buffer(self) -> Array | None:
         """Returns memory into which an op may write this field's gradient, which saves a copy, or None."""
         return None
 
-    def add_gradients(self, earlier: Array, later: Array) -> Array:
+    def add_gradients(self, earlier: Any, later: Any) -> Any:
         """Adds up two gradients of this field, which was used more than once."""
-        return combine(np.add, np.asarray(earlier), np.asarray(later), empty_like(later))
+        if type(earlier) is type(later) is Pieces:
+            earlier.pieces += later.pieces
+            return earlier
+        return combine(np.add, np.asarray(later), np.asarray(earlier))
 
     def receive(self, gradient: Array) -> None:
         """Takes the complete gradient of this field, if it is learnable."""
@@ -356,6 +380,8 @@ def _gradients(fields: list[DifferentiableField], seed: Array) -> Iterator[tuple
     while fields:
         field = fields.pop()
         gradient = pending.pop(id(field))
+        if type(gradient) is Pieces:
+            gradient = np.asarray(gradient)
         _pass_on(field, gradient, pending)
         if field.gradient_consumer:
             field.receive(gradient)

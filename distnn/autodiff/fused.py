@@ -14,20 +14,22 @@ def fused_field(
     inputs: Mapping[str, DifferentiableField | None],
     jacobians: Sequence[LinearMap],
     adjoints: Callable[[Array], Sequence[Array | None]],
-    relu: bool,
+    gate: LinearMap | None = None,
 ) -> DifferentiableField:
     """Returns a field with the value `y`, and a port for each of `inputs` that is not None.
 
-    `jacobians` and the results of `adjoints` are in the order of `inputs`. If the op ends in a `relu`, `jacobians`
-    leave it out and `adjoints` include it. The results of `jacobians` need only broadcast to `y`.
+    `jacobians` and the results of `adjoints` are in the order of `inputs`. If the op ends in a ReLU, `jacobians`
+    leave it out, `gate` applies it to them, and `adjoints` include it. The results of `jacobians` need only broadcast
+    to `y`.
     """
     if not recording.enabled:
         return DifferentiableField(y)
     latest: list = [None, ()]
+    shape = y.shape  # The ports must not keep `y` alive.
 
     def jacobian(position: int, tangent: Array) -> Array:
-        change = np.broadcast_to(jacobians[position](tangent), y.shape)
-        return change * (y > 0) if relu else change
+        change = np.broadcast_to(jacobians[position](tangent), shape)
+        return gate(change) if gate else change
 
     def adjoint(position: int, gradient: Array) -> Array:
         if latest[0] is not gradient:

@@ -1,7 +1,9 @@
 """Gives fields their operators and methods, such as `x + y` and `x.sum()`. Each one calls an op of `autodiff.ops`."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping
+from functools import partialmethod
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -34,20 +36,15 @@ class Operators:
     __mul__, __rmul__ = _op("multiply"), _reflected("multiply")
     __truediv__, __rtruediv__ = _op("divide"), _reflected("divide")
     __matmul__, __rmatmul__ = _op("matmul"), _reflected("matmul")
-    __pow__ = pow = _op("pow")
-    __neg__ = _op("negative")
-    __abs__ = abs = _op("abs")
-    __getitem__ = _op("index")
+    __floordiv__, __rfloordiv__ = _op("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _op("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _op("pow"), _reflected("pow")
+    __neg__, __abs__, __getitem__ = _op("negative"), _op("abs"), _op("index")
 
-    exp, log, sqrt, clamp = _op("exp"), _op("log"), _op("sqrt"), _op("clamp")
-    tanh, sigmoid, relu = _op("tanh"), _op("sigmoid"), _op("relu")
-    softmax, log_softmax = _op("softmax"), _op("log_softmax")
-    sum, mean, var = _op("sum"), _op("mean"), _op("var")
-    amax, amin, logsumexp = _op("amax"), _op("amin"), _op("logsumexp")
-    reshape = view = _op("reshape")
-    flatten, transpose, permute = _op("flatten"), _op("transpose"), _op("permute")
-    squeeze, unsqueeze = _op("squeeze"), _op("unsqueeze")
-    unflatten, gather = _op("unflatten"), _op("gather")
+    # PyTorch's other names for some ops. `add_methods` adds them all under their own.
+    view, clip, neg = _op("reshape"), _op("clamp"), _op("negative")
+    sub, mul, div = _op("subtract"), _op("multiply"), _op("divide")
+    mm = bmm = _op("matmul")
 
     __lt__, __le__, __gt__, __ge__ = (
         _logical(np.less),
@@ -56,6 +53,8 @@ class Operators:
         _logical(np.greater_equal),
     )
     __and__, __or__, __invert__ = _logical(np.bitwise_and), _logical(np.bitwise_or), _logical(np.invert)
+    __xor__ = _logical(np.bitwise_xor)
+    lt, le, gt, ge = __lt__, __le__, __gt__, __ge__
     eq, ne = _logical(np.equal), _logical(np.not_equal)
 
     def __eq__(self, other: object) -> Any:
@@ -73,5 +72,48 @@ class Operators:
     def T(self: Any) -> Any:
         return self.permute(tuple(reversed(range(self.ndim))))
 
+    @property
+    def mT(self: Any) -> Any:
+        return self.transpose(-2, -1)
+
+    def t(self: Any) -> Any:
+        return self.T
+
+    def contiguous(self: Any) -> Any:
+        """Returns this field, as every op takes any memory order. So does `clone`, as no op changes a field."""
+        return self
+
+    clone = contiguous
+
+    def view_as(self: Any, other: Any) -> Any:
+        return self.reshape(other.shape)
+
+    def expand_as(self: Any, other: Any) -> Any:
+        return self.expand(other.shape)
+
+    def type_as(self: Any, other: Any) -> Any:
+        return self.to(other.dtype)
+
+    float = partialmethod(_op("to"), np.float32)
+    long = partialmethod(_op("to"), np.int64)
+    reshape_as = view_as
+
+    def dim(self: Any) -> int:
+        return self.ndim
+
+    def numel(self: Any) -> int:
+        return math.prod(self.shape)
+
     def size(self: Any, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def add_methods(ops: Mapping[str, Callable[..., Any]], not_methods: set[str]) -> None:
+    """Fills `OPS`, and makes each op a method of the field that it takes first."""
+    OPS.update(ops)
+    for name in ops.keys() - not_methods:
+        setattr(Operators, name, ops[name])

@@ -24,6 +24,7 @@ from distnn.nn import functional
 from distnn.nn.flat import weight_order
 from distnn.nn.layers.spatial import Regularizer
 from distnn.nn.module import Module
+from distnn.pytorch import converted  # noqa: F401
 from distnn.pytorch.module import TorchModule
 
 MAX_DEPTH = 100

@@ -3,6 +3,7 @@
 from distnn.formats.pretrained import load_weights
 from distnn.interop.mlflow_model import log_mlflow_model
 from distnn.interop.onnx.export import export_onnx
+from distnn.pytorch.conversion import from_torch
 from distnn.pytorch.module import TorchModule
 from distnn.tabular.model import FittedStage
 from distnn.tabular.stage_format import load_stage
@@ -11,6 +12,7 @@ __all__ = [
     "FittedStage",
     "TorchModule",
     "export_onnx",
+    "from_torch",
     "load_stage",
     "load_weights",
     "log_mlflow_model",

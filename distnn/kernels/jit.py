@@ -39,6 +39,11 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(_with_unique_name(function))  # type: ignore[call-overload]
 
 
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles a large `function` once for the kernels that call it from several places."""
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(_with_unique_name(function))  # type: ignore[call-overload]
+
+
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a function for kernels to call, from `definition(context, *types) -> (signature, code generator)`."""
     return numba.extending.intrinsic(prefer_literal=True)(definition)

@@ -49,10 +49,21 @@ def in_order(array: Array, order: Order) -> Array:
 
 
 def reshaped(array: Array, shape: tuple[int, ...], order: Order | None = None) -> Array:
-    """Returns `array.reshape(shape)`. If that cannot be a view, it first copies `array` to `order`, or to C order."""
+    """Returns `array.reshape(shape)`. If that cannot be a view, it first copies to `order`, or to the nearest that can."""
     if array.flags.c_contiguous or _can_view(array.shape, array.strides, shape):
         return array.reshape(shape)
-    return in_order(array, order or tuple(range(array.ndim))).reshape(shape)
+    return in_order(array, order or _order_to_view(array.shape, array.strides, shape)).reshape(shape)
+
+
+@functools.lru_cache(1024)
+def _order_to_view(shape: tuple[int, ...], strides: tuple[int, ...], new_shape: tuple[int, ...]) -> Order:
+    """Keeps together the axes that the new shape joins, and sorts those groups as they lie in memory now."""
+    ends, groups = {1, *accumulate(new_shape, operator.mul)}, [[0]]
+    for axis in range(1, len(shape)):
+        groups += [[]] if math.prod(shape[:axis]) in ends else []
+        groups[-1].append(axis)
+    groups.sort(key=lambda axes: -min((abs(strides[i]) for i in axes if strides[i] and shape[i] > 1), default=math.inf))
+    return tuple(axis for axes in groups for axis in axes)
 
 
 @functools.lru_cache(1024)

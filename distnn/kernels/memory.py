@@ -47,6 +47,7 @@ _UNVIEWED = next(count for count in range(1, 9) if _first_unviewed([np.empty(0)]
 class _Active(threading.local):
     def __init__(self) -> None:
         self.pools: list[Pool] = []
+        self.workspace = np.empty(0, FLOAT)
 
 
 _active = _Active()
@@ -112,6 +113,13 @@ def empty(shape: Sequence[int]) -> Array:
     """Returns an uninitialised, C-contiguous float32 array that starts on a cache line."""
     size, pools = math.prod(shape), _active.pools
     return np.ndarray(shape, FLOAT, pools[-1].take(size) if pools else _aligned(size))
+
+
+def workspace(size: int) -> Array:
+    """Returns this thread's scratch memory, of at least `size` floats, which one call of a kernel may use."""
+    if len(_active.workspace) < size:
+        _active.workspace = _aligned(size)
+    return _active.workspace
 
 
 def axis_order(array: Array) -> tuple[int, ...]:

@@ -23,8 +23,8 @@ from distnn.kernels.vectors import (
 )
 
 PANEL = 2 * LANES
-_HEIGHT = 8 if REGISTERS == 32 else 4
-_SUMS = 2 * _HEIGHT
+HEIGHT = 8 if REGISTERS == 32 else 4
+_SUMS = 2 * HEIGHT
 _ROW_BLOCK = 64  # These rows of a stay in cache while all the panels pass.
 
 
@@ -57,19 +57,19 @@ def multiply_matrices(a: Array, panels: Array, c: Array, adds: bool) -> None:
 def multiply_panels(a: Array, panels: Array, c: Array, adds: bool) -> None:
     """Computes `c = a @ b` or `c += a @ b` for C-contiguous matrices. No row's rounding depends on other rows."""
     (rows, depth), columns = a.shape, c.shape[1]
-    sums, factors, a_rows = local(splat(0.0), _SUMS), local(splat(0.0), 2), local(pointer(a), _HEIGHT)
+    sums, factors, a_rows = local(splat(0.0), _SUMS), local(splat(0.0), 2), local(pointer(a), HEIGHT)
     for left in range(0, columns, PANEL):
         panel = advance(pointer(panels), left * depth)
-        for top in range(0, rows, _HEIGHT):
-            for m in range(_HEIGHT):
+        for top in range(0, rows, HEIGHT):
+            for m in range(HEIGHT):
                 a_rows[m] = advance(pointer(a), min(top + m, rows - 1) * depth)
                 for n in range(2):
                     sums[2 * m + n] = splat(0.0)
                     prefetch(pointer(c), (top + m) * columns + left + n * LANES)
             for k in range(depth):
                 factors[0], factors[1] = load(panel, k * PANEL), load(panel, k * PANEL + LANES)
-                add_outer_product(sums, a_rows, opaque(k), _HEIGHT, factors, 2)
-            for m in range(_HEIGHT):
+                add_outer_product(sums, a_rows, opaque(k), HEIGHT, factors, 2)
+            for m in range(HEIGHT):
                 for n in range(2):
                     at, count = (top + m) * columns + left + n * LANES, columns - left - n * LANES
                     if top + m < rows:

@@ -128,6 +128,20 @@ def local(_: Any, example: Any, count: Any) -> Any:
 
 
 @intrinsic
+def specialized(typing: Any, function: Any, count: Any, code: Any, arguments: Any) -> Any:
+    """Calls `function(code, arguments)`, with a copy of it compiled for each constant `code` below `count`."""
+    signature = typing.resolve_function_type(function, (types.intp, arguments), {})
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        call = context.get_function(function, signature)
+        for constant in map(args[2].type, range(count.literal_value)):
+            with builder.if_then(builder.icmp_signed("==", args[2], constant)):
+                call(builder, (constant, args[3]))
+
+    return types.void(function, count, types.intp, arguments), emit
+
+
+@intrinsic
 def splat(_: Any, scalar: Any) -> Any:
     return vector(types.float32), lambda _, builder, __, args: _splat(builder, args[0])
 

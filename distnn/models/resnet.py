@@ -9,7 +9,6 @@ from distnn.autodiff.ops.pooling import avg_pool2d, global_avg_pool
 from distnn.autodiff.tracing import traced
 from distnn.kernels.layout import CHANNELS_LAST, zero_padded
 from distnn.kernels.memory import Array
-from distnn.nn.fusion import convolve_and_normalize
 from distnn.nn.random import generator
 
 
@@ -47,9 +46,9 @@ class BasicBlock(nn.Module):
         self.downsample = downsample
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        y = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
+        y = self.bn1(self.conv1(x)).relu()
         shortcut = x if self.downsample is None else self.downsample(x)
-        return convolve_and_normalize(self.conv2, self.bn2, y, shortcut, relu=True)
+        return (self.bn2(self.conv2(y)) + shortcut).relu()
 
 
 class Bottleneck(nn.Module):
@@ -63,10 +62,10 @@ class Bottleneck(nn.Module):
         self.downsample = downsample
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        y = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
-        y = convolve_and_normalize(self.conv2, self.bn2, y, relu=True)
+        y = self.bn1(self.conv1(x)).relu()
+        y = self.bn2(self.conv2(y)).relu()
         shortcut = x if self.downsample is None else self.downsample(x)
-        return convolve_and_normalize(self.conv3, self.bn3, y, shortcut, relu=True)
+        return (self.bn3(self.conv3(y)) + shortcut).relu()
 
 
 class ResNet(nn.Module):
@@ -95,7 +94,7 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(channels, num_classes)
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        x = convolve_and_normalize(self.conv1, self.bn1, x, relu=True)
+        x = self.bn1(self.conv1(x)).relu()
         if self.maxpool is not None:
             x = self.maxpool(x)
         for stage in range(self.stages):

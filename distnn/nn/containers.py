@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from distnn.nn.fusion import run_in_turn
 from distnn.nn.module import Module
 from distnn.nn.predicting import Transform
 
@@ -46,7 +45,7 @@ class _Container(Module):
 
 
 class Sequential(_Container):
-    """Runs layers one after another, fusing those that can be. Give it the layers, or one dict of them by name."""
+    """Runs layers one after another. Give it the layers, or one dict of them by name."""
 
     def __init__(self, *layers: Any) -> None:
         is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
@@ -67,7 +66,9 @@ class Sequential(_Container):
         self[0].predict_transform = transform
 
     def forward(self, x: Any) -> Any:
-        return run_in_turn(self._layers(), x)
+        for layer in self._layers():
+            x = layer(x)
+        return x
 
 
 class ModuleList(_Container):

@@ -3,11 +3,39 @@
 from numpy.typing import ArrayLike
 
 from distnn.autodiff.field import DifferentiableField, Operand
-from distnn.autodiff.ops.activations import elu, gelu, leaky_relu, log_softmax, sigmoid, silu, softmax, softplus, tanh
-from distnn.autodiff.ops.convolution import conv1d, conv2d, conv_transpose2d
-from distnn.autodiff.ops.dense import linear, relu
-from distnn.autodiff.ops.indexing import embedding
-from distnn.autodiff.ops.normalization import batch_norm, group_norm, layer_norm
+from distnn.autodiff.ops.activations import (
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    tanh,
+)
+from distnn.autodiff.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from distnn.autodiff.ops.dense import linear
+from distnn.autodiff.ops.indexing import embedding, one_hot
+from distnn.autodiff.ops.normalization import (
+    batch_norm,
+    cosine_similarity,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    normalize,
+    rms_norm,
+)
 from distnn.autodiff.ops.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -18,6 +46,7 @@ from distnn.autodiff.ops.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from distnn.autodiff.ops.resampling import interpolate, pad, pixel_shuffle
 from distnn.nn.layers.attention import scaled_dot_product_attention
 from distnn.nn.layers.dropout import dropout, dropout2d
 from distnn.nn.loss import (
@@ -42,28 +71,46 @@ __all__ = [
     "binary_cross_entropy_with_logits",
     "conv1d",
     "conv2d",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
     "elu",
     "embedding",
     "gelu",
+    "glu",
     "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
     "huber_loss",
+    "instance_norm",
+    "interpolate",
     "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
     "linear",
     "log_softmax",
+    "logsigmoid",
     "max_pool1d",
     "max_pool2d",
+    "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
+    "one_hot",
+    "pad",
+    "pixel_shuffle",
     "poisson_nll_loss",
+    "prelu",
     "relu",
+    "relu6",
+    "rms_norm",
     "scaled_dot_product_attention",
+    "selu",
     "sigmoid",
     "silu",
     "softmax",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from distnn.autodiff.field import no_gradient
+from distnn.autodiff.fusion import fusing
 from distnn.kernels.memory import Array, Pool
 from distnn.kernels.sparse import SparseRows
 
@@ -31,7 +32,8 @@ def predict(
         features = tuple(_widened(column[rows]) for column in columns)
         if transform and lengths[0]:  # A transform may write to its input, so it gets copies.
             features = tuple(map(model_input, run_transforms(transform, copy.deepcopy(features), rng)))
-        output = network(*features)
+        with fusing():
+            output = network(*features)
         return list(output.values()) if isinstance(output, dict) else output
 
     with no_gradient(), Pool():

@@ -26,6 +26,11 @@ def generator() -> np.random.Generator:
     return _global[0] if _scope.innermost is None else _scope.innermost.generator()
 
 
+def draw_seed() -> int:
+    """Returns a seed from `generator()`, for a kernel's own random numbers."""
+    return int(generator().integers(2**63))
+
+
 def is_seeded() -> bool:
     """Returns whether this thread is in a `drawing_from` block."""
     return _scope.innermost is not None

@@ -29,6 +29,7 @@ from distnn.nn.loss import Loss, are_probabilities
 from distnn.nn.module import Module, changed_in_forward
 from distnn.nn.random import drawing_from
 from distnn.pytorch import REENTRANT_FIX
+from distnn.pytorch.converted import ConvertedLayer
 from distnn.pytorch.module import TorchModule
 from distnn.train.config import Recipe
 from distnn.train.replica import Blueprint, first_field, first_output
@@ -187,7 +188,7 @@ def _check_batch_first(dry_run: DryRun) -> None:
     time_first = [layer for layer in dry_run.layers if not getattr(layer, "batch_first", True)]
     if time_first and _model_mixes_rows(dry_run):
         raise ValueError(
-            f"A row's output depends on the other rows of its batch, as the {type(time_first[0]).__name__} reads "
+            f"A row's output depends on the other rows of its batch, as the {_kind(time_first[0])} reads "
             "axis 0 as time. Give it batch_first=True."
         )
 
@@ -254,9 +255,14 @@ def are_distributions(values: Array) -> bool:
 
 def _ends_in_sigmoid(dry_run: DryRun) -> bool:
     last = dry_run.layers[0]
-    while type(last).__name__ in ("Sequential", "TorchModule"):  # Ours or PyTorch's.
-        last = last.module if type(last).__name__ == "TorchModule" else last[-1]
-    return type(last).__name__ == "Sigmoid"
+    while _kind(last) in ("Sequential", "TorchModule"):
+        last = last.module if _kind(last) == "TorchModule" else last[-1]
+    return _kind(last) == "Sigmoid"
+
+
+def _kind(layer: Any) -> str:
+    """Returns the name of a layer's class, whether it is ours, PyTorch's, or converted from PyTorch's."""
+    return layer.kind if isinstance(layer, ConvertedLayer) else type(layer).__name__
 
 
 def _loss_takes_logits(dry_run: DryRun) -> bool:
@@ -394,7 +400,7 @@ def _difference(alone: dict[str, Any], padded: dict[str, Any]) -> str | None:
 def _is_stock(part: object) -> bool:
     """Returns whether a layer, loss or metric runs none of the user's code."""
     if isinstance(part, Module):
-        return all(_is_ours(layer) and not isinstance(layer, TorchModule) for layer in part.modules())
+        return all(_is_ours(layer) and not isinstance(layer, TorchModule | ConvertedLayer) for layer in part.modules())
     return getattr(part, "is_stock", _is_ours(part))
 
 

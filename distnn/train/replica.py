@@ -16,6 +16,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from distnn.autodiff.field import no_gradient, write_gradients
+from distnn.autodiff.fusion import fusing
 from distnn.autodiff.ops.indexing import SparseParameter
 from distnn.data.batch import MiniBatch
 from distnn.data.shards import Shard
@@ -64,7 +65,8 @@ class Replica:
         """Writes the summed loss's gradient to `gradient`. Returns that sum, its weight and the parameters used."""
         if not self.model.training:
             self.model.train()
-        total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
+        with fusing():
+            total, weight = self._loss.total(self.model(*batch.features), *batch.labels, weights=batch.weights)
         return total.forward.item(), weight, write_gradients(total, self._parameters, weight)
 
     def touched(self) -> list[Rows]:
@@ -81,7 +83,8 @@ class Replica:
     def infer(self, batch: MiniBatch) -> Any:
         if self.model.training:
             self.model.eval()
-        return self.model(*batch.features)
+        with fusing():
+            return self.model(*batch.features)
 
     def release(self) -> None:
         """Frees everything but the model's structure and its extra parameters."""

@@ -11,8 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import numpy as np
-from distnn.kernels.ops import activations
-print(activations.__file__, activations.where_positive(np.float32([1, -1]), np.float32([7, 8])))
+from distnn.kernels.ops import bias
+print(bias.__file__, bias.where_positive(np.float32([1, -1]), np.float32([7, 8])))
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from distnn.kernels.layout import BATCH_LAST, CHANNELS_LAST, in_order, is_in_order
 from distnn.kernels.ops import batch_norm, dense
-from distnn.kernels.ops.activations import where_positive
+from distnn.kernels.ops.bias import where_positive
 from distnn.kernels.sliding import pooling, reference
 from distnn.kernels.sliding.window import Window
 from distnn.kernels.sparse import SparseRows, sparse_linear, sparse_linear_weight_gradient

@@ -1,44 +1,88 @@
 """Arithmetic and other element-wise ops, and `matmul`. Operands may be numbers or arrays, and broadcast as in NumPy."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from distnn.autodiff.chains import Formula, apply, broadcast_shape, numbers_of
 from distnn.autodiff.field import (
     DifferentiableField,
     GradientPort,
-    LinearMap,
     Operand,
     ShapeError,
+    as_field,
     constant,
     symmetric_field,
 )
+from distnn.autodiff.fusion import with_residual
 from distnn.autodiff.tracing import traced
-from distnn.kernels.elementwise import combine, sum_over
-from distnn.kernels.memory import FLOAT, Array, empty_like
+from distnn.kernels.elementwise import broadcast_axes, combine
+from distnn.kernels.instructions import (
+    ABS,
+    CLAMP,
+    DIVIDE,
+    EXP,
+    EXPM1,
+    IF_EQUAL,
+    IF_GREATER,
+    MAXIMUM,
+    SELECT,
+    SQRT,
+    Expression,
+)
+from distnn.kernels.memory import FLOAT, Array
 from distnn.kernels.ops.stacks import multiply_stacks
+
+
+def _shared_by_ties(g: Expression, a: Expression, b: Expression) -> Expression:
+    return Expression(IF_GREATER, a, b, g) + Expression(IF_EQUAL, a, b, g * 0.5)
+
+
+_ADD = Formula(lambda a, b: a + b, lambda g, y, a, b: (g, g))
+_SUBTRACT = Formula(lambda a, b: a - b, lambda g, y, a, b: (g, -g))
+_MULTIPLY = Formula(lambda a, b: a * b, lambda g, y, a, b: (g * b, g * a))
+_DIVIDE = Formula(lambda a, b: a / b, lambda g, y, a, b: (share := g / b, -share * y))
+_EXP = Formula(lambda a: Expression(EXP, a), lambda g, y, a: [g * y])
+_EXPM1 = Formula(lambda a: Expression(EXPM1, a), lambda g, y, a: [g * Expression(EXP, a)])
+_SQRT = Formula(lambda a: Expression(SQRT, a), lambda g, y, a: [g / (y + y)])
+_ABS = Formula(
+    lambda a: Expression(ABS, a),
+    lambda g, y, a: [Expression(IF_GREATER, a, 0.0, g) - Expression(IF_GREATER, 0.0, a, g)],
+)
+_CLAMP = Formula(lambda *each: Expression(CLAMP, *each), lambda g, y, a, low, high: [Expression(IF_EQUAL, y, a, g)])
+_MAXIMUM = Formula(
+    lambda a, b: Expression(MAXIMUM, a, b), lambda g, y, a, b: (_shared_by_ties(g, a, b), _shared_by_ties(g, b, a))
+)
+_WHERE = Formula(
+    lambda *each: Expression(SELECT, *each),
+    lambda g, y, mask, a, b: (None, Expression(SELECT, mask, g, 0.0), Expression(SELECT, mask, 0.0, g)),
+)
+_POWERS = {
+    2: Formula(lambda a: a * a, lambda g, y, a: [g * (a + a)]),
+    3: Formula(lambda a: a * a * a, lambda g, y, a: [g * (a * a * 3.0)]),
+    0.5: _SQRT,
+    -0.5: Formula(lambda a: Expression(DIVIDE, 1.0, Expression(SQRT, a)), lambda g, y, a: [g * (y * y * y * -0.5)]),
+    -1: Formula(lambda a: Expression(DIVIDE, 1.0, a), lambda g, y, a: [-g * y * y]),
+}
 
 
 @traced
 def add(left: Operand, right: Operand, /) -> DifferentiableField:
-    a, b = values_of(left, right)
-    return _binary_field(compute(np.add, a, b), left, _identity, right, _identity)
+    fused = with_residual(left, right)
+    return _arithmetic(_ADD, np.add, left, right) if fused is None else fused
 
 
 @traced
 def subtract(left: Operand, right: Operand, /) -> DifferentiableField:
-    a, b = values_of(left, right)
-    return _binary_field(
-        compute(np.subtract, a, b), left, _identity, right, lambda d: np.negative(d, out=empty_like(d))
-    )
+    return _arithmetic(_SUBTRACT, np.subtract, left, right)
 
 
 @traced
 def multiply(left: Operand, right: Operand, /) -> DifferentiableField:
-    a, b = values_of(left, right)
-    return _binary_field(compute(np.multiply, a, b), left, b, right, a)
+    return _arithmetic(_MULTIPLY, np.multiply, left, right)
 
 
 @traced
@@ -46,20 +90,34 @@ def divide(left: Operand, right: Operand, /) -> DifferentiableField:
     """Returns `left / right`. Dividing by the number 0 is an error, but zeros in a field or array give infinities."""
     if isinstance(right, (int, float, np.number)) and right == 0:
         raise ValueError("Cannot divide a field by the constant 0.")
-    a, b = values_of(left, right, floats=True)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        y = compute(np.divide, a, b)
-    return _binary_field(y, left, lambda d: compute(np.divide, d, b), right, lambda d: times(d, -y / b))
+    return apply(_DIVIDE, left, right)
+
+
+@traced
+def maximum(left: Operand, right: Operand, /) -> DifferentiableField:
+    """Returns the larger of each pair. Equal values share the gradient."""
+    return _arithmetic(_MAXIMUM, np.maximum, left, right)
+
+
+def minimum(left: Operand, right: Operand, /) -> DifferentiableField:
+    return -maximum(negative(left), negative(right))
 
 
 @traced
 def where(condition: Operand, left: Operand, right: Operand, /) -> DifferentiableField:
     """Returns `left` where `condition` holds, and `right` elsewhere."""
-    mask, (a, b) = np.asarray(condition), values_of(left, right)
-    _broadcast_shape(mask, a, b)
-    return _binary_field(
-        np.where(mask, a, b), left, lambda d: np.where(mask, d, 0), right, lambda d: np.where(mask, 0, d)
-    )
+    mask = np.asarray(condition.forward if isinstance(condition, DifferentiableField) else condition)
+    if _holds_floats(left) or _holds_floats(right):
+        return apply(_WHERE, DifferentiableField(mask if mask.dtype == bool else mask != 0), left, right)
+    a, b = values_of(left, right)
+    broadcast_shape(mask.shape, a.shape, b.shape)
+    return DifferentiableField(np.where(mask, a, b))
+
+
+def masked_fill(x: Operand, /, mask: Operand, value: Operand) -> DifferentiableField:
+    """Returns `value` where `mask` holds, and `x` elsewhere."""
+    x = as_field(x)
+    return where(mask, value if x.dtype.kind == "f" else to(value, x.dtype), x)
 
 
 @traced
@@ -77,11 +135,11 @@ def matmul(left: Operand, right: Operand, /) -> DifferentiableField:
         return multiply_stacks(first.reshape(rows.shape), second.reshape(columns.shape)).reshape(shape)
 
     def left_adjoint(g: Array) -> Array:
-        shared = _broadcast_axes(rows.shape[:-2], stack)
+        shared = broadcast_axes(rows.shape[:-2], stack)
         return multiply_stacks(g.reshape(stacked_shape), columns.swapaxes(-1, -2), summed=shared).reshape(a.shape)
 
     def right_adjoint(g: Array) -> Array:
-        shared = _broadcast_axes(columns.shape[:-2], stack)
+        shared = broadcast_axes(columns.shape[:-2], stack)
         return multiply_stacks(rows.swapaxes(-1, -2), g.reshape(stacked_shape), summed=shared).reshape(b.shape)
 
     ports = {}
@@ -92,64 +150,103 @@ def matmul(left: Operand, right: Operand, /) -> DifferentiableField:
     return DifferentiableField(product(a, b), **ports)
 
 
-@traced
 def negative(x: Operand, /) -> DifferentiableField:
-    (a,) = values_of(x)
-    return pointwise(x, np.negative(a, out=empty_like(a)), lambda: -1)
+    return multiply(x, -1)
 
 
 @traced
-def pow(x: Operand, /, n: float) -> DifferentiableField:
-    """Returns `x ** n` for a number `n` other than 0. A negative `x` gives NaN unless `n` is whole."""
+def pow(x: Operand, /, n: Operand) -> DifferentiableField:
+    """Returns `x ** n`. A number `n` must not be 0. A negative `x` gives NaN unless `n` is whole."""
     if not isinstance(n, (int, float, np.number)):
-        raise TypeError(f"The exponent must be a number, but got a {type(n).__name__}. Write exp(n * log(x)) instead.")
+        return _power(x, n)
     if n == 0:
         raise ValueError("The exponent must not be 0: the result would not depend on the field.")
-    a, exponent = floats_of(x), float(n)
+    return apply(_POWERS[n], x) if n in _POWERS else _power(x, float(n))  # type: ignore[index]
 
-    def power(exponent: float) -> Array:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return a**exponent
 
-    return pointwise(x, power(exponent), lambda: exponent * power(exponent - 1))
+@np.errstate(all="ignore")
+def _power(base: Operand, exponent: Operand) -> DifferentiableField:
+    a, n = values_of(base, exponent, floats=True)
+    shape = broadcast_shape(a.shape, n.shape)
+    y = np.asarray(a**n)
+
+    def port(x: DifferentiableField, slope: Callable[[], Array]) -> GradientPort:
+        axes, scale = broadcast_axes(x.shape, shape), np.errstate(all="ignore")(lambda change: change * slope())
+        return GradientPort(x, scale, lambda g: np.asarray(scale(g).sum(axes)).reshape(x.shape))
+
+    slopes = {
+        "input": (base, lambda: np.where(n == 0, 0, n * a ** (n - 1))),
+        "exponent": (exponent, lambda: np.where(a == 0, 0, y * np.log(a))),
+    }
+    ports = {name: port(x, slope) for name, (x, slope) in slopes.items() if isinstance(x, DifferentiableField)}
+    return DifferentiableField(y, **ports)
 
 
 @traced
 def exp(x: Operand, /) -> DifferentiableField:
-    a = floats_of(x)
-    y = np.exp(a, out=empty_like(a))
-    return pointwise(x, y, lambda: y)
+    return apply(_EXP, x)
 
 
 @traced
-def log(x: Operand, /) -> DifferentiableField:
-    a = floats_of(x)
-    return pointwise(x, np.log(a, out=empty_like(a)), lambda: 1 / a)
+def expm1(x: Operand, /) -> DifferentiableField:
+    return apply(_EXPM1, x)
 
 
 @traced
 def sqrt(x: Operand, /) -> DifferentiableField:
-    a = floats_of(x)
-    y = np.sqrt(a, out=empty_like(a))
-    return pointwise(x, y, lambda: 0.5 / y)
+    return apply(_SQRT, x)
+
+
+def rsqrt(x: Operand, /) -> DifferentiableField:
+    return pow(x, -0.5)
+
+
+def reciprocal(x: Operand, /) -> DifferentiableField:
+    return pow(x, -1)
+
+
+def square(x: Operand, /) -> DifferentiableField:
+    return pow(x, 2) if _holds_floats(x) else multiply(x, x)
 
 
 @traced
 def abs(x: Operand, /) -> DifferentiableField:
-    (a,) = values_of(x)
-    return pointwise(x, np.abs(a, out=empty_like(a)), lambda: np.sign(a))
+    return _arithmetic(_ABS, np.abs, x)
+
+
+def clamp(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> DifferentiableField:
+    """Limits `x` to [min, max]. Gradient passes where `x` was within the bounds, and else to a bound that is a field."""
+    if min is None and max is None:
+        raise ValueError("clamp needs a min, a max, or both.")
+    if not (isinstance(min, DifferentiableField) or isinstance(max, DifferentiableField)):
+        return clamp_to_numbers(x, min, max)
+    y = as_field(x) if min is None else where(as_field(x) < min, min, x)
+    return y if max is None else where(y > max, max, y)
 
 
 @traced
-def clamp(x: Operand, /, min: float | None = None, max: float | None = None) -> DifferentiableField:
-    """Limits `x` to [min, max]. The bounds are numbers; gradient passes where `x` was within them."""
-    if min is None and max is None:
-        raise ValueError("clamp needs a min, a max, or both.")
-    if isinstance(min, DifferentiableField) or isinstance(max, DifferentiableField):
-        raise TypeError("clamp's bounds must be numbers. For a bound that is a field, use where(x < bound, bound, x).")
-    a = values_of(x, *(bound for bound in (min, max) if bound is not None))[0]
-    y = np.clip(a, min, max, out=empty_like(a))
-    return pointwise(x, y, lambda: y == a)
+def clamp_to_numbers(x: Operand, low: Any, high: Any) -> DifferentiableField:
+    if not any(_holds_floats(each) for each in (x, low, high) if each is not None):
+        return DifferentiableField(np.asarray(np.clip(np.asarray(x), low, high)))
+    return apply(_CLAMP, x, -math.inf if low is None else low, math.inf if high is None else high)
+
+
+@traced
+def to(x: Operand, /, dtype: Any) -> DifferentiableField:
+    """Converts to a NumPy type. Floats become whole numbers by dropping their fractions, and then have no gradient."""
+    x, dtype = as_field(x), np.dtype(dtype)
+    if dtype == (before := x.dtype):
+        return x
+    y = np.asarray(x.forward, dtype)
+    if not dtype.kind == before.kind == "f":
+        return DifferentiableField(y)
+    return DifferentiableField(y, input=GradientPort(x, lambda t: t.astype(dtype), lambda g: g.astype(before)))
+
+
+@traced
+def detach(x: Operand, /) -> DifferentiableField:
+    """Returns the same value as a constant, through which no gradient flows back."""
+    return DifferentiableField(as_field(x).forward)
 
 
 @traced
@@ -161,9 +258,8 @@ def logical(function: np.ufunc, *operands: Any) -> DifferentiableField:
 def pointwise(x: Operand, y: Array, slope: Callable[[], Array | float]) -> DifferentiableField:
     """Returns the result `y` of an element-wise op on `x`. `slope` gives its derivative, and is called on demand."""
     y = np.asarray(y)
-    return symmetric_field(
-        y, x, lambda change: combine(np.multiply, change, np.asarray(slope(), y.dtype), empty_like(y))
-    )
+    dtype = y.dtype
+    return symmetric_field(y, x, lambda change: times(np.asarray(change, dtype), np.asarray(slope(), dtype)))
 
 
 def floats_of(x: Operand) -> Array:
@@ -172,34 +268,28 @@ def floats_of(x: Operand) -> Array:
 
 def values_of(*operands: Operand, floats: bool = False) -> list[Array]:
     """Returns the operands as arrays. If any holds floats, all become float32, or float64 if a field has that type."""
-    arrays = [x.forward if isinstance(x, DifferentiableField) else _numbers(x) for x in operands]
+    arrays = [x.forward if isinstance(x, DifferentiableField) else numbers_of(x) for x in operands]
     if floats or any(array.dtype.kind == "f" for array in arrays):
-        wide = any(isinstance(x, DifferentiableField) and x.forward.dtype == np.float64 for x in operands)
+        wide = any(isinstance(x, DifferentiableField) and x.dtype == np.float64 for x in operands)
         return [np.asarray(array, np.float64 if wide else FLOAT) for array in arrays]
     return arrays
 
 
-def compute(function: np.ufunc, a: Array, b: Array) -> Array:
-    """Returns `function(a, b)` in pooled memory, in the memory order of the larger operand."""
-    if a.shape != b.shape:
-        _broadcast_shape(a, b)
-    return combine(function, a, b)
-
-
 def times(a: Array, b: Array) -> Array:
-    return compute(np.multiply, a, b)
+    return combine(np.multiply, a, b)
 
 
-def _numbers(value: Any) -> Array:
-    array = np.asarray(value)
-    return array if array.dtype.kind == "f" else constant(array).forward
+def _holds_floats(x: Operand) -> bool:
+    return (x if isinstance(x, DifferentiableField) else numbers_of(x)).dtype.kind == "f"
 
 
-def _broadcast_shape(*arrays: Array) -> tuple[int, ...]:
-    try:
-        return np.broadcast(*arrays).shape
-    except ValueError:
-        raise ShapeError(f"Shapes {' and '.join(str(a.shape) for a in arrays)} do not broadcast together.") from None
+def _arithmetic(formula: Formula, function: np.ufunc, *operands: Operand) -> DifferentiableField:
+    """Applies `formula` if any operand holds floats. Whole numbers and booleans stay exact, through `function`."""
+    if any(map(_holds_floats, operands)):
+        return apply(formula, *operands)
+    arrays = values_of(*operands)
+    broadcast_shape(*(array.shape for array in arrays))
+    return DifferentiableField(np.asarray(function(*arrays)))
 
 
 @functools.lru_cache(1024)
@@ -209,38 +299,3 @@ def _product_shapes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, 
         stack = np.broadcast_shapes(a[:-2], b[:-2])
         return (*stack, *a[-2:-1], *b[1:][-1:]), stack
     raise ShapeError(f"Cannot multiply matrices of shapes {a} and {b}.")
-
-
-def _identity(change: Array) -> Array:
-    return change
-
-
-def _binary_field(
-    y: Array, left: Operand, by_left: LinearMap | Array, right: Operand, by_right: LinearMap | Array
-) -> DifferentiableField:
-    """Returns the result `y` of a binary op. Each partial derivative is an array, or a map that multiplies by it."""
-    if not isinstance(right, DifferentiableField):
-        ports = {"input": _port(left, by_left, y.shape)} if isinstance(left, DifferentiableField) else {}
-    elif not isinstance(left, DifferentiableField):
-        ports = {"input": _port(right, by_right, y.shape)}
-    else:
-        ports = {"left": _port(left, by_left, y.shape), "right": _port(right, by_right, y.shape)}
-    return DifferentiableField(y, **ports)
-
-
-def _port(x: DifferentiableField, slope: LinearMap | Array, shape: tuple[int, ...]) -> GradientPort:
-    scale = slope if callable(slope) else lambda change: times(change, slope)
-    if x.shape == shape:
-        return GradientPort(x, scale, scale)
-
-    def adjoint(g: Array) -> Array:
-        axes = _broadcast_axes(x.shape, shape)
-        return (sum_over(axes, slope(g)) if callable(slope) else sum_over(axes, g, slope)).reshape(x.shape)
-
-    return GradientPort(x, lambda t: scale(np.broadcast_to(t, shape)), adjoint)
-
-
-def _broadcast_axes(shape: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns the axes of `result` along which an operand of `shape` was repeated."""
-    padded = (1,) * (len(result) - len(shape)) + shape
-    return tuple(axis for axis, size in enumerate(padded) if size != result[axis])

@@ -1,11 +1,14 @@
 """Convolution ops, with PyTorch's arguments. `scratch` is working memory for the kernels, which a layer keeps."""
 
+import numpy as np
+
 from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_field, optional_field
+from distnn.autodiff.fusion import Convolved, deferred
 from distnn.autodiff.ops.dense import affine_field, check_bias
 from distnn.autodiff.ops.sliding import Size, check_images, sizes, through_axis, window_of, with_axis
 from distnn.autodiff.tracing import traced
 from distnn.kernels.layout import as_float
-from distnn.kernels.memory import Array, Scratch
+from distnn.kernels.memory import Array, Scratch, empty_like
 from distnn.kernels.sliding.convolution import convolve, convolve_gradients, geometry_of
 
 
@@ -19,17 +22,14 @@ def conv2d(
     dilation: Size = 1,
     groups: int = 1,
     *,
-    relu: bool = False,
     scratch: Scratch | None = None,
 ) -> DifferentiableField:
-    """Cross-correlates (N, C, H, W) or (C, H, W) with (out, C / groups, kh, kw). With `relu`, a ReLU follows."""
+    """Cross-correlates (N, C, H, W) or (C, H, W) with (out, C / groups, kh, kw)."""
     x, w, b = as_field(input), as_field(weight), optional_field(bias)
     _check_weight(w.forward.shape, 4, groups)
     check_bias(b, w.shape[0])
     if x.ndim == 3 and x.shape[0] == w.shape[1] * groups:
-        return through_axis(
-            lambda x: conv2d(x, w, b, stride, padding, dilation, groups, relu=relu, scratch=scratch), x, 0
-        )
+        return through_axis(lambda x: conv2d(x, w, b, stride, padding, dilation, groups, scratch=scratch), x, 0)
     window = window_of(w.shape[2:], stride, padding, dilation)
     check_images(x.shape, w.shape[1] * groups, window)
     geometry, scratch = geometry_of(x.shape, w.shape[0], window, groups), scratch or Scratch()
@@ -43,8 +43,18 @@ def conv2d(
         lambda tangent: convolve(tangent, weights, None, False, geometry, scratch),
         lambda tangent: convolve(images, tangent, None, False, geometry, scratch),
     )
-    y = convolve(images, weights, None if b is None else b.forward, relu, geometry, scratch)
-    return affine_field(y, x, w, b, jacobians, adjoints, relu)
+    biases = None if b is None else b.forward
+
+    def compute(relu: bool = False, scale: Array | None = None, shift: Array | None = None) -> DifferentiableField:
+        if scale is None:
+            return affine_field(
+                convolve(images, weights, biases, relu, geometry, scratch), x, w, b, jacobians, adjoints, relu
+            )
+        scaled = np.multiply(weights, scale[:, None, None, None], out=empty_like(weights))
+        shift = shift if biases is None else shift + biases * scale
+        return DifferentiableField(convolve(images, scaled, shift, relu, geometry, scratch))
+
+    return deferred(Convolved, geometry.output_shape, compute, (x, w, b))
 
 
 def conv1d(
@@ -56,7 +66,6 @@ def conv1d(
     dilation: Size = 1,
     groups: int = 1,
     *,
-    relu: bool = False,
     scratch: Scratch | None = None,
 ) -> DifferentiableField:
     """Cross-correlates (N, C, L) or (C, L) with (out, C / groups, k)."""
@@ -67,7 +76,7 @@ def conv1d(
     strides, dilations = (1, *sizes(stride, "stride", 1, 1)), (1, *sizes(dilation, "dilation", 1, 1))
     paddings = padding if isinstance(padding, str) else (0, *sizes(padding, "padding", 0, 1))
     settings = with_axis(w, -2), bias, strides, paddings, dilations, groups
-    return through_axis(lambda x: conv2d(x, *settings, relu=relu, scratch=scratch), x, -2)
+    return through_axis(lambda x: conv2d(x, *settings, scratch=scratch), x, -2)
 
 
 @traced
@@ -120,6 +129,29 @@ def conv_transpose2d(
         y += b.forward[:, None, None]
     jacobians = (lambda t: transposed(t, weights), lambda t: transposed(images, t))
     return affine_field(y, x, w, b, jacobians, adjoints, False)
+
+
+def conv_transpose1d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+    *,
+    scratch: Scratch | None = None,
+) -> DifferentiableField:
+    """Applies the adjoint of `conv1d` with the same settings. The weight is (C, out / groups, k)."""
+    x, w = as_field(input), as_field(weight)
+    _check_weight(w.shape, 3, groups)
+    if x.ndim not in (2, 3) or x.shape[-2] != w.shape[0]:
+        raise ShapeError(f"Expected an input of shape (N, {w.shape[0]}, L), but got {x.shape}.")
+    strides, dilations = (1, *sizes(stride, "stride", 1, 1)), (1, *sizes(dilation, "dilation", 1, 1))
+    paddings, extra = (0, *sizes(padding, "padding", 0, 1)), (0, *sizes(output_padding, "output_padding", 0, 1))
+    settings = with_axis(w, -2), bias, strides, paddings, extra, groups, dilations
+    return through_axis(lambda x: conv_transpose2d(x, *settings, scratch=scratch), x, -2)
 
 
 def _check_weight(shape: tuple[int, ...], ndim: int, groups: int) -> None:

@@ -1,7 +1,8 @@
-"""The dense layer's op and ReLU. The dense layer and convolution share the code that adds a bias and fuses a ReLU."""
+"""The dense layer's op. It shares with convolution the code that adds a bias and fuses a ReLU."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from distnn.autodiff.field import (
     DifferentiableField,
@@ -10,13 +11,14 @@ from distnn.autodiff.field import (
     ShapeError,
     as_field,
     optional_field,
-    symmetric_field,
 )
 from distnn.autodiff.fused import fused_field
+from distnn.autodiff.fusion import Product, deferred, is_fusing
 from distnn.autodiff.tracing import traced
+from distnn.kernels.elementwise import order_like
 from distnn.kernels.layout import as_float
-from distnn.kernels.memory import Array
-from distnn.kernels.ops.activations import rectify, relu_and_bias_gradient, where_positive
+from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.ops.bias import relu_and_bias_gradient, where_positive
 from distnn.kernels.ops.dense import dense, dense_input_gradient, dense_weight_gradient
 from distnn.kernels.sparse import SparseRows
 
@@ -38,31 +40,24 @@ class SparseField(DifferentiableField):
     def shape(self) -> tuple[int, ...]:
         return self.rows.shape
 
-
-@traced
-def relu(input: Operand) -> DifferentiableField:
-    x = as_field(input)
-    y = rectify(as_float(x.forward))
-    return symmetric_field(y, x, lambda change: where_positive(y, change))
+    dtype = property(lambda self: FLOAT)
 
 
 @traced
-def linear(
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    *,
-    relu: bool = False,
-) -> DifferentiableField:
-    """Returns `input @ weight.T + bias` over the last axis. With `relu`, a ReLU follows."""
+def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> DifferentiableField:
+    """Returns `input @ weight.T + bias` over the last axis."""
     x, w, b = as_field(input), as_field(weight), optional_field(bias)
-    shape, weights = x.shape, w.forward
+    shape, weights, shifts = x.shape, w.forward, None if b is None else b.forward
     if weights.ndim != 2 or shape[-1:] != weights.shape[1:]:
         hint = " Is a Flatten missing before it?" if x.ndim > 2 else ""
         raise ShapeError(f"Expected an input of shape (..., {w.shape[-1]}), but got {shape}.{hint}")
-    if len(shape) != 2:
-        return linear(x.reshape(math.prod(shape[:-1]), shape[-1]), w, b, relu=relu).reshape(*shape[:-1], len(weights))
     check_bias(b, len(weights))
+    order = None
+    if len(shape) != 2:
+        # The leading axes are joined in their memory order, which needs no copy.
+        order = (*(axis for axis in order_like(shape, x.forward.strides) if axis < len(shape) - 1), len(shape) - 1)
+        joined = [shape[axis] for axis in order[:-1]]
+        x = x.permute(order).reshape(math.prod(joined), shape[-1])
     rows = x.rows if isinstance(x, SparseField) else as_float(x.forward)
 
     def adjoints(gradient: Array) -> tuple[Array | None, Array | None]:
@@ -71,13 +66,24 @@ def linear(
             dense_weight_gradient(rows, gradient, w.gradient_buffer()) if w.needs_gradient else None,
         )
 
-    y = dense(rows, weights, None if b is None else b.forward, relu)
-    return affine_field(y, x, w, b, (lambda t: dense(t, weights), lambda t: dense(rows, t)), adjoints, relu)
+    def compute(relu: bool = False) -> DifferentiableField:
+        jacobians = (lambda t: dense(t, weights), lambda t: dense(rows, t))
+        y = affine_field(dense(rows, weights, shifts, relu), x, w, b, jacobians, adjoints, relu)
+        if order is None:
+            return y
+        shaped = y.reshape(*joined, len(weights))
+        result = shaped.permute([order.index(axis) for axis in range(len(order))])
+        if is_fusing():
+            y.release()
+            shaped.release()
+        return result
+
+    return deferred(Product, (*shape[:-1], len(weights)), compute, (x, w, b))
 
 
 def check_bias(bias: DifferentiableField | None, outputs: int) -> None:
-    if bias is not None and bias.forward.shape != (outputs,):
-        raise ShapeError(f"Expected a bias of shape {(outputs,)}, but got {bias.forward.shape}.")
+    if bias is not None and bias.shape != (outputs,):
+        raise ShapeError(f"Expected a bias of shape {(outputs,)}, but got {bias.shape}.")
 
 
 def affine_field(
@@ -94,14 +100,14 @@ def affine_field(
     `jacobians` and `adjoints` are the derivatives of the product alone.
     """
 
+    rectified, by_channel = y if relu else None, (-1,) + (1,) * (y.ndim - 2)
+    gate = None if rectified is None else partial(where_positive, rectified)
+
     def all_adjoints(gradient: Array) -> Sequence[Array | None]:
         if bias is None or not bias.needs_gradient:
-            return adjoints(where_positive(y, gradient) if relu else gradient)
-        passed, bias_gradient = relu_and_bias_gradient(y if relu else None, gradient, bias.gradient_buffer())
+            return adjoints(gate(gradient) if gate else gradient)
+        passed, bias_gradient = relu_and_bias_gradient(rectified, gradient, bias.gradient_buffer())
         return *adjoints(passed), bias_gradient
 
-    def by_channel(tangent: Array) -> Array:
-        return tangent.reshape(-1, *[1] * (y.ndim - 2))
-
     inputs = {"input": x, "weight": weight, "bias": bias}
-    return fused_field(y, inputs, (*jacobians, by_channel), all_adjoints, relu)
+    return fused_field(y, inputs, (*jacobians, lambda tangent: tangent.reshape(by_channel)), all_adjoints, gate)

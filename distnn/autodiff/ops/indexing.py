@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, Parameter, ShapeError, as_field
-from distnn.autodiff.ops.shaping import axis_of
+from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, Parameter, Pieces, ShapeError, as_field
+from distnn.autodiff.ops.shaping import along, axis_of
 from distnn.autodiff.tracing import traced
-from distnn.kernels.memory import FLOAT, Array, arranged, axis_order, empty_like
+from distnn.kernels.elementwise import blank_like, broadcast_axes, copy_into
+from distnn.kernels.layout import in_order
+from distnn.kernels.memory import FLOAT, Array, arranged, axis_order
 from distnn.kernels.rows import Rows, add_rows
 
 _EXACT_IN_FLOAT32 = 2**24
@@ -18,23 +20,95 @@ _FEW_SELECTED = 8
 def index(x: Operand, /, key: Any) -> DifferentiableField:
     """Returns `x[key]`, for any key that NumPy takes. Integer and boolean fields may be part of the key."""
     x = as_field(x)
-    parts = key if isinstance(key, tuple) else (key,)
-    parts = tuple(part.forward if isinstance(part, DifferentiableField) else part for part in parts)
+    parts, blank = _parts(key), blank_like(x.forward)
 
-    def scatter(gradient: Array) -> Array:
-        whole = empty_like(x.forward)
-        whole.fill(0)
+    def scatter(gradient: Array) -> Any:
         if not any(isinstance(part, (np.ndarray, list, tuple, range)) for part in parts):
-            whole[parts] = gradient
-        elif whole.size > _FEW_SELECTED * gradient.size:
-            np.add.at(whole, parts, gradient)
-        else:  # On one axis, `add.at` is several times faster, which pays for numbering the elements.
-            order = axis_order(whole)
-            places = arranged(np.arange(whole.size), whole.shape, order)[parts]
-            np.add.at(whole.transpose(order).ravel(), places.ravel(), gradient.ravel())
-        return whole
+            return Pieces(blank, parts, gradient)
+        whole = blank()
+        whole.fill(0)
+        return _add_at(whole, parts, gradient)
 
     return DifferentiableField(np.asarray(x.forward[parts]), input=GradientPort(x, lambda t: t[parts], scatter))
+
+
+@traced
+def index_put(x: Operand, /, key: Any, values: Operand, accumulate: bool = False) -> DifferentiableField:
+    """Returns a copy of `x` after `x[key] = values`. With `accumulate` it adds them, a repeated position each time."""
+    x, values, parts = as_field(x), as_field(values), _parts(key)
+    blank, shape = blank_like(x.forward), values.shape
+
+    def put(base: Any, given: Any) -> Array:
+        y = copy_into(blank(), np.asarray(base))
+        if accumulate:
+            return _add_at(y, parts, np.broadcast_to(given, y[parts].shape))
+        y[parts] = given
+        return y
+
+    def picked(gradient: Array) -> Array:
+        chosen = np.asarray(gradient[parts])
+        return chosen.sum(broadcast_axes(shape[max(len(shape) - chosen.ndim, 0) :], chosen.shape)).reshape(shape)
+
+    def others(change: Array) -> Array:
+        return change if accumulate else put(change, 0)
+
+    ports = {"input": GradientPort(x, others, others), "values": GradientPort(values, lambda t: put(0, t), picked)}
+    return DifferentiableField(put(x.forward, values.forward), **(ports if x.dtype.kind == "f" else {}))
+
+
+def scatter(x: Operand, /, dim: int, index: Operand, src: Operand) -> DifferentiableField:
+    """Writes `src` where `gather` would read."""
+    return index_put(x, *_scattering(as_field(x), dim, as_field(index), as_field(src)))
+
+
+def scatter_add(x: Operand, /, dim: int, index: Operand, src: Operand) -> DifferentiableField:
+    return index_put(x, *_scattering(as_field(x), dim, as_field(index), as_field(src)), accumulate=True)
+
+
+def index_select(x: Operand, /, dim: int, index: Operand) -> DifferentiableField:
+    return along(x, dim, as_field(index).flatten())
+
+
+def one_hot(ids: Operand, /, num_classes: int) -> DifferentiableField:
+    return (as_field(ids).unsqueeze(-1) == np.arange(num_classes)).to(np.int64)
+
+
+def tril(x: Operand, /, diagonal: int = 0) -> DifferentiableField:
+    """Zeroes each matrix above its `diagonal`."""
+    x = as_field(x)
+    return x.masked_fill(_diagonals(x) > diagonal, 0)
+
+
+def triu(x: Operand, /, diagonal: int = 0) -> DifferentiableField:
+    x = as_field(x)
+    return x.masked_fill(_diagonals(x) < diagonal, 0)
+
+
+def _diagonals(x: DifferentiableField) -> DifferentiableField:
+    return as_field(np.arange(x.shape[-1])) - np.arange(x.shape[-2])[:, None]
+
+
+def _scattering(
+    x: DifferentiableField, dim: int, index: DifferentiableField, src: DifferentiableField
+) -> tuple[Any, Any]:
+    key: list[Any] = list(np.indices(index.shape, sparse=True))
+    key[axis_of(x.shape, dim)] = index
+    return tuple(key), src[tuple(map(slice, index.shape))] if src.ndim else src
+
+
+def _parts(key: Any) -> tuple:
+    parts = key if isinstance(key, tuple) else (key,)
+    return tuple([part.forward if isinstance(part, DifferentiableField) else part for part in parts])
+
+
+def _add_at(whole: Array, parts: tuple, values: Array) -> Array:
+    if whole.size > _FEW_SELECTED * values.size:
+        np.add.at(whole, parts, values)
+    else:  # On one axis, `add.at` is several times faster, which pays for numbering the elements.
+        order = axis_order(whole)
+        places = arranged(np.arange(whole.size), whole.shape, order)[parts]
+        np.add.at(whole.transpose(order).ravel(), places.ravel(), values.ravel())
+    return whole
 
 
 @traced
@@ -71,9 +145,10 @@ class SparseParameter(Parameter):
 
 def _as_rows(gradient: Array | Rows) -> Rows:
     """Turns a dense gradient into rows. It comes from another op, such as an output layer tied to the table."""
-    return (
-        gradient if isinstance(gradient, Rows) else Rows(np.arange(len(gradient)), np.array(gradient, FLOAT, order="C"))
-    )
+    if isinstance(gradient, Rows):
+        return gradient
+    values = np.array(np.asarray(gradient), FLOAT, order="C")
+    return Rows(np.arange(len(values)), values)
 
 
 @traced
@@ -83,19 +158,19 @@ def embedding(ids: Operand, /, weight: Operand, padding_idx: int | None = None) 
     if table.ndim != 2:
         raise ShapeError(f"An embedding table has the shape (ids, features), but got {table.shape}.")
     padding = padding_row(padding_idx, len(table))
-    rows = checked_ids(np.asarray(ids), table.shape[0])
+    rows, blank = checked_ids(np.asarray(ids), table.shape[0]), blank_like(table.forward)
 
     def jacobian(tangent: Array) -> Array:
         return tangent[rows] if padding is None else tangent[rows] * (rows != padding)[..., None]
 
     def adjoint(gradient: Array) -> Any:
-        found, values = rows.ravel(), np.ascontiguousarray(gradient).reshape(rows.size, table.shape[1])
+        found, values = rows.ravel(), in_order(gradient, tuple(range(gradient.ndim))).reshape(rows.size, table.shape[1])
         if padding is not None:
             found, values = found[found != padding], values[found != padding]
         if isinstance(table, SparseParameter) and table._overwrite:
             return Rows.summed(found, values)
         whole = table.gradient_buffer()
-        whole = empty_like(table.forward) if whole is None else whole
+        whole = blank() if whole is None else whole
         whole.fill(0)
         add_rows(whole, found, values)
         return whole

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, ShapeError, as_field
+from distnn.autodiff.fusion import Rectified
 from distnn.autodiff.ops.arithmetic import matmul
 from distnn.autodiff.ops.indexing import gather
 from distnn.autodiff.ops.shaping import stack
@@ -28,14 +29,14 @@ def max_pool2d(
     padding: Size = 0,
     dilation: Size = 1,
     ceil_mode: bool = False,
-    *,
-    relu: bool = False,
 ) -> DifferentiableField:
-    """Takes the maximum of each window. With `relu`, the result is the same as with a ReLU before or after it."""
-    x, floor = as_field(input), 0.0 if relu else -np.inf
+    """Takes the maximum of each window."""
+    x, floor = as_field(input), -np.inf
     if x.ndim == 3:
-        return through_axis(lambda x: max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode, relu=relu), x, 0)
+        return through_axis(lambda x: max_pool2d(x, kernel_size, stride, padding, dilation, ceil_mode), x, 0)
     window = _window_for_input(pooling_window(kernel_size, stride, padding, dilation), x.shape, ceil_mode)
+    if isinstance(x, Rectified) and x.is_open():
+        x, floor = x.skipped(), 0.0
     images = as_float(x.forward)
     y = pooling.max_pool(images, window, floor)
     port = GradientPort(

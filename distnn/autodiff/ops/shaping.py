@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from distnn.autodiff.chains import unrepeated
 from distnn.autodiff.field import DifferentiableField, GradientPort, Operand, ShapeError, as_field, symmetric_field
 from distnn.autodiff.ops.arithmetic import values_of
 from distnn.autodiff.tracing import traced
-from distnn.kernels.elementwise import copy_into, order_like
+from distnn.kernels.elementwise import broadcast_axes, copy_into, order_like, sum_over
 from distnn.kernels.layout import reshaped
-from distnn.kernels.memory import FLOAT, Array, allocate, axis_order
+from distnn.kernels.memory import FLOAT, Array, allocate
 
 _NO_BYTES = np.dtype([])
 
@@ -34,8 +35,8 @@ def reshape(x: Operand, /, *shape: Any) -> DifferentiableField:
     except ValueError:
         raise ShapeError(f"Cannot reshape an input of shape {x.shape} to {_unpacked(shape)}.") from None
     y = reshaped(x.forward, new_shape)
-    # A gradient that has to be copied takes the order of `y`, and so arrives in the order of `x`.
-    port = GradientPort(x, lambda t: t.reshape(y.shape), lambda g: reshaped(g, x.shape, axis_order(y)))
+    order = order_like(new_shape, y.strides)  # A gradient that has to be copied then arrives in the order of `x`.
+    port = GradientPort(x, lambda t: t.reshape(new_shape), lambda g: reshaped(g, x.shape, order))
     return DifferentiableField(y, input=port)
 
 
@@ -74,7 +75,8 @@ def permute(x: Operand, /, *dims: Any) -> DifferentiableField:
     order = [axis_of(x.shape, dim) for dim in _unpacked(dims)]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"{_unpacked(dims)} must name each axis of shape {x.shape} once.")
-    port = GradientPort(x, lambda t: t.transpose(order), lambda g: g.transpose(np.argsort(order)))
+    inverse = [order.index(axis) for axis in range(x.ndim)]
+    port = GradientPort(x, lambda t: t.transpose(order), lambda g: g.transpose(inverse))
     return DifferentiableField(x.forward.transpose(order), input=port)
 
 
@@ -85,6 +87,97 @@ def transpose(x: Operand, /, dim0: int, dim1: int) -> DifferentiableField:
     return symmetric_field(x.forward.swapaxes(first, second), x, lambda change: change.swapaxes(first, second))
 
 
+def movedim(x: Operand, /, source: int, destination: int) -> DifferentiableField:
+    x = as_field(x)
+    order = list(range(x.ndim))
+    order.insert(axis_of(x.shape, destination), order.pop(axis_of(x.shape, source)))
+    return permute(x, order)
+
+
+@traced
+def expand(x: Operand, /, *sizes: Any) -> DifferentiableField:
+    """Broadcasts `x` to these sizes, without a copy. -1 keeps an axis's own."""
+    x, sizes = as_field(x), _unpacked(sizes)
+    padded = (1,) * (len(sizes) - x.ndim) + x.shape
+    shape = tuple(own if size == -1 else size for size, own in zip(sizes, padded))
+    if len(sizes) < x.ndim or any(own not in (1, size) or size < 0 for size, own in zip(shape, padded)):
+        raise ShapeError(f"Cannot expand an input of shape {x.shape} to {sizes}.")
+    axes = broadcast_axes(x.shape, shape)
+    port = GradientPort(x, lambda t: np.broadcast_to(t, shape), lambda g: sum_over(axes, g).reshape(x.shape))
+    # It is left writable, since numba would compile a kernel again for a read-only array.
+    y = np.lib.stride_tricks.as_strided(x.forward, shape, np.broadcast_to(x.forward, shape).strides)
+    return DifferentiableField(y, input=port)
+
+
+def repeat(x: Operand, /, *counts: Any) -> DifferentiableField:
+    """Joins `counts[i]` copies of `x` along each axis i."""
+    x, counts = as_field(x), _unpacked(counts)
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    copies = expand(
+        reshape(x, [each for _, size in pairs for each in (1, size)]), [each for pair in pairs for each in pair]
+    )
+    return reshape(copies, [count * size for count, size in pairs])
+
+
+def repeat_interleave(x: Operand, /, repeats: int, dim: int | None = None) -> DifferentiableField:
+    """Repeats each element `repeats` times along `dim`, or along the flattened input."""
+    x = flatten(x) if dim is None else as_field(x)
+    axis = axis_of(x.shape, dim or 0)
+    return flatten(expand(unsqueeze(x, axis + 1), *x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]), axis, axis + 1)
+
+
+def along(x: Operand, /, dim: int, key: Any) -> DifferentiableField:
+    """Indexes one axis."""
+    x = as_field(x)
+    return x[(slice(None),) * axis_of(x.shape, dim) + (key,)]
+
+
+def narrow(x: Operand, /, dim: int, start: int, length: int) -> DifferentiableField:
+    return along(x, dim, slice(start, None if start < 0 <= start + length else start + length))
+
+
+def split(x: Operand, /, sizes: int | Sequence[int], dim: int = 0) -> tuple[DifferentiableField, ...]:
+    """Cuts `x` into parts of these sizes, or of one size with a shorter last part."""
+    x = as_field(x)
+    length = x.shape[axis_of(x.shape, dim)]
+    ends = [0, *accumulate(sizes)] if isinstance(sizes, Sequence) else [*range(0, length or 1, sizes or 1), length]
+    if ends[-1] != length:
+        raise ShapeError(f"Cannot split an input of shape {x.shape} into parts of sizes {sizes} along dim {dim}.")
+    return tuple(along(x, dim, slice(start, stop)) for start, stop in pairwise(ends))
+
+
+def chunk(x: Operand, /, chunks: int, dim: int = 0) -> tuple[DifferentiableField, ...]:
+    x = as_field(x)
+    return split(x, -(-x.shape[axis_of(x.shape, dim)] // chunks), dim)
+
+
+def unbind(x: Operand, /, dim: int = 0) -> tuple[DifferentiableField, ...]:
+    x = as_field(x)
+    return tuple(along(x, dim, place) for place in range(x.shape[axis_of(x.shape, dim)]))
+
+
+def flip(x: Operand, /, *dims: Any) -> DifferentiableField:
+    x = as_field(x)
+    axes = [axis_of(x.shape, dim) for dim in _unpacked(dims)]
+    return x[tuple(slice(None, None, -1 if axis in axes else None) for axis in range(x.ndim))]
+
+
+def roll(x: Operand, /, shifts: int | Sequence[int], dims: int | Sequence[int]) -> DifferentiableField:
+    y = as_field(x)
+    for shift, dim in zip(_unpacked((shifts,)), _unpacked((dims,)), strict=True):
+        cut = -shift % (y.shape[axis_of(y.shape, dim)] or 1)
+        y = cat([along(y, dim, slice(cut, None)), along(y, dim, slice(cut))], dim)
+    return y
+
+
+def unfold(x: Operand, /, dimension: int, size: int, step: int) -> DifferentiableField:
+    """Returns the windows of `size` along an axis, `step` apart. A window's values go on a new last axis."""
+    x = as_field(x)
+    axis = axis_of(x.shape, dimension)
+    starts = np.arange(0, x.shape[axis] - size + 1, step)
+    return movedim(along(x, axis, starts[:, None] + np.arange(size)), axis + 1, -1)
+
+
 @traced
 def cat(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
     """Joins fields along an existing axis. The ports are named "0", "1" and so on."""
@@ -93,12 +186,13 @@ def cat(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
     if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:
         raise ShapeError(f"cat needs shapes that differ only in dim {dim}, but got {[a.shape for a in arrays]}.")
     y = _concatenated(arrays, axis)
+    shape, dtype = y.shape, y.dtype
 
     def port(field: Operand, start: int, stop: int) -> GradientPort:
         part = (slice(None),) * axis + (slice(start, stop),)
 
         def place(tangent: Array) -> Array:
-            whole = np.zeros_like(y)
+            whole = np.zeros(shape, dtype)
             whole[part] = tangent
             return whole
 
@@ -119,7 +213,7 @@ def stack(fields: Sequence[Operand], /, dim: int = 0) -> DifferentiableField:
 
 def _concatenated(arrays: list[Array], axis: int) -> Array:
     """Joins arrays in the memory order of the largest, so that the fewest values change order."""
-    largest = max(arrays, key=np.size)
+    largest = max(arrays, key=lambda a: unrepeated(a).size)
     if largest.dtype != FLOAT:
         return np.concatenate(arrays, axis)
     shape = (*largest.shape[:axis], sum(a.shape[axis] for a in arrays), *largest.shape[axis + 1 :])

@@ -69,9 +69,6 @@ class _GuardedField(DifferentiableField):
     shape = property(lambda self: self._value.shape)
     dtype = property(lambda self: self._value.dtype)
 
-    def detach(self) -> DifferentiableField:
-        return self
-
     def __len__(self) -> int:
         return len(self._real)
 

@@ -28,24 +28,23 @@ _SAME_ARGUMENTS = {
     "log": "Log",
     "matmul": "MatMul",
     "multiply": "Mul",
-    "negative": "Neg",
     "pow": "Pow",
-    "relu": "Relu",
+    "maximum": "Max",
+    "detach": "Identity",
     "sigmoid": "Sigmoid",
     "sqrt": "Sqrt",
     "subtract": "Sub",
     "tanh": "Tanh",
     "weighted_values": "MatMul",
+    **{op: op.title() for op in ("acos", "asin", "atan", "ceil", "cos", "erf", "floor", "round", "sign", "sin", "tan")},
 }
 _ONE_SETTING = {
-    "elu": ("Elu", "alpha", float),
-    "leaky_relu": ("LeakyRelu", "alpha", float),
     "log_softmax": ("LogSoftmax", "axis", int),
     "softmax": ("Softmax", "axis", int),
 }
 _REDUCTIONS = {"amax": "Max", "amin": "Min", "logsumexp": "LogSumExp", "mean": "Mean", "sum": "Sum"}
 _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "greater": "Greater", "greater_equal": "GreaterOrEqual"}
-_CONNECTIVES = {"bitwise_and": "And", "bitwise_or": "Or", "invert": "Not"}
+_CONNECTIVES = {"bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "invert": "Not"}
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2)}  # The position of each of ONNX's gates among PyTorch's.
 _ALL = slice(None)
 _FAR = 2**62  # An index past the end of any axis.
@@ -112,8 +111,64 @@ def _where(graph: Graph, condition: Any, left: Any, right: Any) -> str:
     return graph.node("Where", graph.tensor(condition, bool), left, right)
 
 
-@translates("clamp")
-def _clamp(graph: Graph, x: Any, low: Any, high: Any) -> str:
+@translates("to")
+def _to(graph: Graph, x: Any, dtype: Any) -> str:
+    return graph.node("Cast", graph.tensor(x, dtype), to=graph.dtype)
+
+
+@translates("expm1")
+def _expm1(graph: Graph, x: Any) -> str:
+    return graph.node("Sub", graph.node("Exp", x), 1.0)
+
+
+@translates("log1p")
+def _log1p(graph: Graph, x: Any) -> str:
+    return graph.node("Log", graph.node("Add", x, 1.0))
+
+
+@translates("floor_divide")
+def _floor_divide(graph: Graph, left: Any, right: Any) -> str:
+    if graph.dtype.kind == "f":
+        return graph.node("Floor", graph.node("Div", left, right))
+    return graph.node("Div", graph.node("Sub", left, graph.node("Mod", left, right)), right)
+
+
+@translates("relu")
+def _relu(graph: Graph, x: Any, inplace: bool) -> str:
+    return graph.node("Relu", x)
+
+
+@translates("leaky_relu")
+def _leaky_relu(graph: Graph, x: Any, slope: Any, inplace: bool) -> str:
+    return graph.node("PRelu", x, slope)
+
+
+@translates("elu")
+def _elu(graph: Graph, x: Any, alpha: Any, inplace: bool) -> str:
+    return _node_with_setting("Elu", "alpha", float, graph, x, alpha)
+
+
+@translates("cumsum")
+def _cumsum(graph: Graph, x: Any, dim: int) -> str:
+    return graph.node("CumSum", x, graph.tensor(dim, np.int64))
+
+
+@translates("argmax")
+def _argmax(graph: Graph, x: Any, dim: int, keepdim: bool) -> str:
+    fixed(dim)
+    return graph.node("ArgMax", graph.tensor(x, np.float64), axis=int(dim), keepdims=int(keepdim))
+
+
+@translates("argsort")
+def _argsort(graph: Graph, x: Any, dim: int, descending: bool) -> str:
+    fixed(dim)
+    values = graph.tensor(x, np.float64)
+    count = graph.node("Gather", graph.node("Shape", values), graph.ints(dim))
+    return graph.node_with(2, "TopK", values, count, axis=int(dim), largest=int(descending))[1]
+
+
+@translates("clamp_to_numbers", "hardtanh")
+def _clamp(graph: Graph, x: Any, low: Any, high: Any, inplace: bool = False) -> str:
     y = x if low is None else graph.node("Max", x, low)
     return y if high is None else graph.node("Min", y, high)
 
@@ -139,7 +194,7 @@ def _gelu(graph: Graph, x: Any, approximate: str) -> str:
 
 
 @translates("silu")
-def _silu(graph: Graph, x: Any) -> str:
+def _silu(graph: Graph, x: Any, inplace: bool) -> str:
     return graph.node("Mul", x, graph.node("Sigmoid", x))
 
 
@@ -158,6 +213,12 @@ def _reshape(graph: Graph, x: Any, *sizes: Any) -> str:
         for axis in sorted(varying, key=lambda axis: shape[axis].terms is not None)[: 0 if 0 in shape else 1]:
             shape[axis] = -1
     return graph.node("Reshape", x, graph.ints(*shape), allowzero=int(0 in shape))
+
+
+@translates("expand")
+def _expand(graph: Graph, x: Any, *sizes: Any) -> str:
+    shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+    return graph.node("Expand", x, graph.ints(*(1 if size == -1 else size for size in shape)))
 
 
 @translates("squeeze")
@@ -266,6 +327,21 @@ def _index(graph: Graph, x: Any, key: Any) -> str:
     return _pick_together(graph, y, len(parts), picks, are_adjacent)
 
 
+@translates("index_put")
+def _index_put(graph: Graph, x: Any, key: Any, values: Any, accumulate: bool) -> str:
+    """Numbers the elements, and indexes those numbers to learn where the values go."""
+    shape, flat = graph.node("Shape", x), graph.ints(-1)
+    graph.names[-1] = graph.node("Reshape", graph.count_to(graph.node("Size", x)), shape)
+    dtype, graph.dtype = graph.dtype, np.dtype(np.int64)
+    places = _index(graph, Value(-1, x.shape, graph.dtype), key)
+    graph.dtype = dtype
+    operands = x, places, graph.node("Expand", values, graph.node("Shape", places))
+    flattened = [graph.node("Reshape", each, flat) for each in operands]
+    return graph.node(
+        "Reshape", graph.node("ScatterElements", *flattened, reduction="add" if accumulate else "none"), shape
+    )
+
+
 def _picks(part: Any) -> bool:
     return not (part is None or part is ... or isinstance(part, slice))
 
@@ -303,8 +379,8 @@ def _pick_together(graph: Graph, x: str, ndim: int, picks: dict[int, Any], are_a
     others = [axis for axis in range(ndim) if axis not in picks]
     in_front = graph.node("Transpose", x, perm=[*picks, *others])
     y = graph.node("GatherND", in_front, graph.node("Concat", *columns, axis=-1))
-    before, picked = min(picks) if are_adjacent else 0, graph.result.ndim - len(others)
-    order = [*range(picked, picked + before), *range(picked), *range(picked + before, graph.result.ndim)]
+    before, picked = min(picks) if are_adjacent else 0, max(getattr(part, "ndim", 0) for part in picks.values())
+    order = [*range(picked, picked + before), *range(picked), *range(picked + before, picked + len(others))]
     return graph.node("Transpose", y, perm=order)
 
 
@@ -347,20 +423,30 @@ def _attention_weights(graph: Graph, query: Any, key: Any, bias: Any, is_causal:
     return graph.node("Where", sees_no_key, 0.0, weights)
 
 
+@translates("attend")
+def _attend(graph: Graph, query: Any, key: Any, value: Any, mask: Any, *settings: Any) -> str:
+    is_causal, scale, p, _ = settings
+    if p:
+        raise Refusal("is random even in evaluation mode")
+    if mask is not None and mask.dtype == bool:
+        mask = _where(graph, mask, 0.0, -math.inf)
+    return graph.node("MatMul", _attention_weights(graph, query, key, mask, is_causal, scale), value)
+
+
 @translates("linear")
-def _linear(graph: Graph, x: Any, weight: Any, bias: Any, relu: bool) -> str:
+def _linear(graph: Graph, x: Any, weight: Any, bias: Any) -> str:
     if x.ndim == 2:
-        return _with_relu(graph, graph.node("Gemm", x, weight, bias, transB=1), relu)
+        return graph.node("Gemm", x, weight, bias, transB=1)
     y = graph.node("MatMul", x, graph.node("Transpose", weight))
-    return _with_relu(graph, y if bias is None else graph.node("Add", y, bias), relu)
+    return y if bias is None else graph.node("Add", y, bias)
 
 
 @translates("conv2d")
 def _conv(graph: Graph, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
-    stride, padding, dilation, groups, relu, _ = settings
+    stride, padding, dilation, groups, _ = settings
     fixed(settings, weight.shape)
     window = window_of(weight.shape[2:], stride, padding, dilation)
-    return _with_relu(graph, _slide(graph, "Conv", x, window, weight, bias, group=int(groups)), relu)
+    return _slide(graph, "Conv", x, window, weight, bias, group=int(groups))
 
 
 @translates("conv_transpose2d")
@@ -373,13 +459,13 @@ def _conv_transpose(graph: Graph, x: Any, weight: Any, bias: Any, *settings: Any
 
 @translates("max_pool2d")
 def _max_pool(graph: Graph, x: Any, *settings: Any) -> str:
-    *geometry, ceil_mode, relu = settings
+    *geometry, ceil_mode = settings
     fixed(settings)
     window = pooling.with_ceiling(pooling.pooling_window(*geometry), ceil_mode)
     if all(max(sides) < taps for sides, taps in zip(window.padding, window.kernel)):  # As onnxruntime demands.
-        return _with_relu(graph, _slide(graph, "MaxPool", x, window), relu)
+        return _slide(graph, "MaxPool", x, window)
     padded = graph.node("Pad", x, graph.ints(*_pads(window)), -math.inf, graph.ints(x.ndim - 2, x.ndim - 1))
-    return _with_relu(graph, _slide(graph, "MaxPool", x, window._replace(padding=((0, 0), (0, 0))), named=padded), relu)
+    return _slide(graph, "MaxPool", x, window._replace(padding=((0, 0), (0, 0))), named=padded)
 
 
 @translates("avg_pool2d")
@@ -438,7 +524,7 @@ translates("adaptive_max_pool1d", "adaptive_max_pool2d")(partial(_adaptive_pool,
 
 @translates("batch_norm")
 def _batch_norm(graph: Graph, x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *settings: Any) -> str:
-    training, _, eps, residual, relu = settings
+    training, _, eps = settings
     fixed(eps, x.shape[1])
     if mean is None or variance is None:
         y = _by_channel(graph, _standardized(graph, x, [0, *range(2, x.ndim)], eps), x.ndim, weight, bias)
@@ -447,7 +533,7 @@ def _batch_norm(graph: Graph, x: Any, mean: Any, variance: Any, weight: Any, bia
     else:
         scale, shift = np.ones(x.shape[1]) if weight is None else weight, np.zeros(x.shape[1]) if bias is None else bias
         y = graph.node("BatchNormalization", x, scale, shift, mean, variance, epsilon=float(eps))
-    return _with_relu(graph, y if residual is None else graph.node("Add", y, residual), relu)
+    return y
 
 
 @translates("layer_norm")
@@ -474,7 +560,3 @@ def _by_channel(graph: Graph, y: str, ndim: int, weight: Any, bias: Any) -> str:
         if values is not None:
             y = graph.node(kind, y, graph.node("Reshape", values, graph.ints(-1, *[1] * (ndim - 2))))
     return y
-
-
-def _with_relu(graph: Graph, y: str, relu: bool) -> str:
-    return graph.node("Relu", y) if relu else y

@@ -3,6 +3,8 @@
 In either memory order, an (N, C, H, W) array consists of runs in which the channels repeat with a period. Channels
 last, there is one run that cycles through all channels. Batch last, there is one run for each channel. A kernel first
 repeats its per-channel values over one period, so that its inner loop only streams vectors.
+
+The ReLU is given by its `ceiling`: infinity for a plain one, 6 for ReLU6, and 0 for none.
 """
 
 import functools
@@ -57,49 +59,54 @@ def moments(x: Array) -> tuple[Array, Array]:
     return origin + offset, np.maximum(square - offset * offset, 0)
 
 
-def normalize(x: Array, affine: Affine, residual: Array | None, relu: bool) -> Array:
+def normalize(x: Array, affine: Affine, residual: Array | None, ceiling: float) -> Array:
     if x.dtype != FLOAT or not x.size:
         center, scale, shift = (values[:, None, None] for values in affine)
         y = (x - center) * scale + shift + (0 if residual is None else residual)
-        return np.maximum(y, 0) if relu else y
+        return np.clip(y, 0, ceiling) if ceiling else y
     order = image_order(x)
     y, memory = allocate(x.shape, order)
     others = _EMPTY if residual is None else memory_of(residual, order)
-    _normalize(memory_of(x, order), others, memory, np.array(affine, FLOAT), relu, *_layout(x.shape, order))
+    _normalize(memory_of(x, order), others, memory, np.array(affine, FLOAT), float(ceiling), *_layout(x.shape, order))
     return y
 
 
-def gradient_sums(x: Array, y: Array | None, gradient: Array, affine: Affine, relu: bool) -> tuple[Array, Array, Array]:
+def gradient_sums(
+    x: Array, y: Array | None, gradient: Array, affine: Affine, ceiling: float
+) -> tuple[Array, Array, Array]:
     """Returns a gradient, its sums per channel, and the sums of its product with (x - center).
 
     The sums are taken behind the ReLU, if any. If the ReLU followed a residual, pass its result `y`, and the gradient
-    that is returned is the one behind it. Otherwise `relu` recomputes the ReLU's mask from `x`, which saves reading and
-    writing an array.
+    that is returned is the one behind it. Otherwise its mask is recomputed from `x`, which saves reading and writing an
+    array.
     """
     if x.dtype != FLOAT:
-        passed = gradient if y is None else np.where(y > 0, gradient, 0)
-        gated = _through_relu(x, passed, affine, relu)
+        passed = gradient if y is None else np.where((y > 0) & (y < ceiling), gradient, 0)
+        gated = _through_relu(x, passed, affine, ceiling if y is None else 0)
         return passed, gated.sum(axis=(0, 2, 3)), (gated * (x - affine.center[:, None, None])).sum(axis=(0, 2, 3))
     order, sums = image_order(x), np.zeros((2, x.shape[1]))
     passed, memory = (gradient, _EMPTY) if y is None else allocate(x.shape, order)
     arrays = memory_of(x, order), _EMPTY if y is None else memory_of(y, order), memory_of(gradient, order), memory
-    _gradient_sums(*arrays, np.array(affine, FLOAT), relu, sums, *_layout(x.shape, order))
+    _gradient_sums(*arrays, np.array(affine, FLOAT), float(ceiling), sums, *_layout(x.shape, order))
     return passed, sums[0], sums[1]
 
 
-def input_gradient(x: Array, gradient: Array, affine: Affine, relu: bool, slope: Array, offset: Array) -> Array:
-    """Returns gradient * scale + (x - center) * slope + offset, with `relu` as in `gradient_sums`."""
+def input_gradient(x: Array, gradient: Array, affine: Affine, ceiling: float, slope: Array, offset: Array) -> Array:
+    """Returns gradient * scale + (x - center) * slope + offset, where the ReLU's mask is recomputed from `x`."""
     if x.dtype != FLOAT:
-        correction = normalize(x, Affine(affine.center, slope, offset), None, False)
-        return _through_relu(x, gradient, affine, relu) * affine.scale[:, None, None] + correction
+        correction = normalize(x, Affine(affine.center, slope, offset), None, 0)
+        return _through_relu(x, gradient, affine, ceiling) * affine.scale[:, None, None] + correction
     order, factors = image_order(x), np.array([*affine, slope, offset], FLOAT)
     x_gradient, memory = allocate(x.shape, order)
-    _input_gradient(memory_of(x, order), memory_of(gradient, order), memory, factors, relu, *_layout(x.shape, order))
+    _input_gradient(
+        memory_of(x, order), memory_of(gradient, order), memory, factors, float(ceiling), *_layout(x.shape, order)
+    )
     return x_gradient
 
 
-def _through_relu(x: Array, gradient: Array, affine: Affine, relu: bool) -> Array:
-    return np.where(normalize(x, affine, None, False) > 0, gradient, 0) if relu else gradient
+def _through_relu(x: Array, gradient: Array, affine: Affine, ceiling: float) -> Array:
+    y = normalize(x, affine, None, 0)
+    return np.where((y > 0) & (y < ceiling), gradient, 0) if ceiling else gradient
 
 
 def _sums(memory: Array, origin: Array, shape: tuple[int, ...], order: Order) -> Array:
@@ -152,6 +159,12 @@ def _clear(first: Any, second: Any, period: int) -> None:
         store(second, place, splat(0.0))
 
 
+@inline
+def _passed(y: Any, ceiling: float, gradient: Any) -> Any:
+    zero = splat(0.0)
+    return where_greater(y, zero, where_greater(splat(ceiling), y, gradient, zero), zero)
+
+
 @kernel
 def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, workspace: Array) -> None:
     period, length = channels.shape[1], len(x) // len(channels)
@@ -170,9 +183,10 @@ def _moment_sums(x: Array, origins: Array, sums: Array, channels: Array, workspa
 
 @kernel
 def _normalize(
-    x: Array, residual: Array, y: Array, affine: Array, relu: bool, channels: Array, workspace: Array
+    x: Array, residual: Array, y: Array, affine: Array, ceiling: float, channels: Array, workspace: Array
 ) -> None:
-    period, length, floor = channels.shape[1], len(x) // len(channels), splat(0.0 if relu else -np.inf)
+    period, length, floor = channels.shape[1], len(x) // len(channels), splat(0.0 if ceiling else -np.inf)
+    top = splat(ceiling if ceiling else np.inf)
     for run in range(len(channels)):
         (center, scale, shift, _, _), end = _repeat_over_period(affine, channels, run, workspace), (run + 1) * length
         for start in range(run * length, end, period):
@@ -183,7 +197,7 @@ def _normalize(
                 )
                 if len(residual):
                     value = value + load_first(pointer(residual), i, left)
-                store_first(pointer(y), i, at_least(value, floor), left)
+                store_first(pointer(y), i, where_greater(value, top, top, at_least(value, floor)), left)
 
 
 @kernel
@@ -193,12 +207,12 @@ def _gradient_sums(
     gradient: Array,
     passed: Array,
     affine: Array,
-    relu: bool,
+    ceiling: float,
     sums: Array,
     channels: Array,
     workspace: Array,
 ) -> None:
-    period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
+    period, length = channels.shape[1], len(x) // len(channels)
     for run in range(len(channels)):
         (center, scale, shift, total, weighted), end = (
             _repeat_over_period(affine, channels, run, workspace),
@@ -211,11 +225,11 @@ def _gradient_sums(
                     i, left = start + place, end - start - place
                     value = load_first(pointer(gradient), i, left)
                     centered = load_first(pointer(x), i, left) - load(center, place)
-                    if relu:
-                        value = where_greater(fma(centered, load(scale, place), load(shift, place)), zero, value, zero)
-                    elif len(y):
-                        value = where_greater(load_first(pointer(y), i, left), zero, value, zero)
+                    if len(y):
+                        value = _passed(load_first(pointer(y), i, left), ceiling, value)
                         store_first(pointer(passed), i, value, left)
+                    elif ceiling:
+                        value = _passed(fma(centered, load(scale, place), load(shift, place)), ceiling, value)
                     store(total, place, load(total, place) + value)
                     store(weighted, place, fma(value, centered, load(weighted, place)))
             _flush(total, weighted, channels, run, sums)
@@ -223,9 +237,9 @@ def _gradient_sums(
 
 @kernel
 def _input_gradient(
-    x: Array, gradient: Array, x_gradient: Array, factors: Array, relu: bool, channels: Array, workspace: Array
+    x: Array, gradient: Array, x_gradient: Array, factors: Array, ceiling: float, channels: Array, workspace: Array
 ) -> None:
-    period, length, zero = channels.shape[1], len(x) // len(channels), splat(0.0)
+    period, length = channels.shape[1], len(x) // len(channels)
     for run in range(len(channels)):
         (center, scale, shift, slope, offset), end = (
             _repeat_over_period(factors, channels, run, workspace),
@@ -236,7 +250,7 @@ def _input_gradient(
                 i, left = start + place, end - start - place
                 value = load_first(pointer(gradient), i, left)
                 centered = load_first(pointer(x), i, left) - load(center, place)
-                if relu:
-                    value = where_greater(fma(centered, load(scale, place), load(shift, place)), zero, value, zero)
+                if ceiling:
+                    value = _passed(fma(centered, load(scale, place), load(shift, place)), ceiling, value)
                 correction = fma(centered, load(slope, place), load(offset, place))
                 store_first(pointer(x_gradient), i, fma(value, load(scale, place), correction), left)

@@ -4,29 +4,15 @@ Activations are stored with the batch innermost, so the weights are read in plac
 """
 
 import functools
-import threading
 
 import numpy as np
 
 from distnn.kernels.layout import memory_of
-from distnn.kernels.memory import FLOAT, Array, Order, Scratch, empty, strides_in
+from distnn.kernels.memory import FLOAT, Array, Order, empty, strides_in, workspace
 from distnn.kernels.product import LANES_ALONG_COLUMNS, WORKSPACE_FLOATS, Groups, Part, Product, table
 from distnn.kernels.sparse import SparseRows, sparse_linear, sparse_linear_weight_gradient
 
 _ROWS, _COLUMNS = (0, 1), (1, 0)
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        (self.workspace,) = Scratch().for_input(WORKSPACE_FLOATS)
-
-
-_thread = _Thread()
-
-
-def workspace() -> Array:
-    """Returns this thread's scratch memory for a `Product`."""
-    return _thread.workspace
 
 
 def dense(x: Array | SparseRows, weight: Array, bias: Array | None = None, relu: bool = False) -> Array:
@@ -57,7 +43,7 @@ def multiply(a: Array, b: Array, bias: Array | None = None, relu: bool = False, 
     c = out if out is not None and out.flags.c_contiguous else empty((rows, columns))
     operands = memory_of(a, a_order), memory_of(b, b_order), c.ravel()
     bias = None if bias is None else np.ascontiguousarray(bias, FLOAT)
-    _product(rows, depth, columns, a_order, b_order)(*operands, workspace(), bias, relu)
+    _product(rows, depth, columns, a_order, b_order)(*operands, workspace(WORKSPACE_FLOATS), bias, relu)
     return c
 
 

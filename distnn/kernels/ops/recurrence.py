@@ -1,4 +1,4 @@
-"""Runs one direction of one LSTM or GRU layer over all time steps, forward and backward.
+"""Runs one direction of one recurrent layer over all time steps, forward and backward.
 
 Only the product with the state has to wait for the step before. The product with the input, and the gradients of both
 weights, each take one matrix product for all steps.
@@ -14,36 +14,44 @@ from typing import Any
 
 import numpy as np
 
+from distnn.kernels.instructions import sigmoid, tanh
 from distnn.kernels.jit import inline, kernel
 from distnn.kernels.layout import in_order, memory_of
 from distnn.kernels.memory import FLOAT, Array, empty
-from distnn.kernels.ops.activations import sigmoid, tanh
 from distnn.kernels.panels import in_panels, multiply_matrices, multiply_panels
-from distnn.kernels.vectors import LANES, advance, fma, load_first, pointer, splat, store_first
+from distnn.kernels.vectors import LANES, advance, at_least, fma, load_first, pointer, splat, store_first, where_greater
 
+LSTM, GRU, TANH, RELU = range(4)
 _DEPTH_BLOCK = 512  # Rows that are added to a weight's gradient at a time.
 
 
 class Recurrence:
-    """Runs `x` (T, N, features) from `state` (parts, N, units), which has two parts for an LSTM and one for a GRU.
+    """Runs `x` (T, N, features) from `state` (parts, N, units), which has two parts for an LSTM and else one.
 
     `result` is (T + parts, N, units): the outputs, then the final state. `biases` has the input's and the state's.
     """
 
     def __init__(
-        self, x: Array, state: Array, weights: tuple[Array, Array], biases: Array, lengths: Array, reverse: bool
+        self,
+        cell: int,
+        x: Array,
+        state: Array,
+        weights: tuple[Array, Array],
+        biases: Array,
+        lengths: Array,
+        reverse: bool,
     ) -> None:
         (steps, rows, _), (parts, _, units), width = x.shape, state.shape, len(weights[0])
-        self._weights, self._is_lstm, self._x = weights, parts == 2, _matrix(x)
+        self._weights, self._cell, self._x = weights, cell, _matrix(x)
         self._order = np.arange(steps)[:: -1 if reverse else 1].copy(), lengths
         gates, states = empty((steps, rows, width)), empty((steps + 1, parts, rows, units))
-        mixed = gates if self._is_lstm else empty(gates.shape)
+        mixed = empty(gates.shape) if cell == GRU else gates
         before, after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
         self._saved, self.result = (gates, mixed, before, after), empty((steps + parts, rows, units))
 
         before[-1 if reverse else 0] = state
         multiply_matrices(self._x, in_panels(weights[0].T), _matrix(gates), False)
-        _forward(self._is_lstm)(self._saved, in_panels(weights[1].T), biases, self.result, *self._order)
+        _forward(cell)(self._saved, in_panels(weights[1].T), biases, self.result, *self._order)
         self.result[steps:] = after[0 if reverse else -1]
 
     def adjoints(self, gradient: Array, wants_input: bool) -> list[Array | None]:
@@ -51,19 +59,19 @@ class Recurrence:
         (gates, _, before, _), (input_weight, hidden_weight) = self._saved, self._weights
         (steps, rows, width), gradient = gates.shape, _matrix(gradient).reshape(gradient.shape)
         d_state, d_gates, sums = gradient[steps:].copy(), empty(gates.shape), np.zeros((steps, 2, width), FLOAT)
-        d_mixed = d_gates if self._is_lstm else empty(gates.shape)
+        d_mixed = empty(gates.shape) if self._cell == GRU else d_gates
         changes = d_gates, d_mixed, sums
-        _backward(self._is_lstm)(self._saved, in_panels(hidden_weight), gradient, d_state, changes, *self._order)
+        _backward(self._cell)(self._saved, in_panels(hidden_weight), gradient, d_state, changes, *self._order)
 
         d_input, hidden, d_biases = None, _matrix(before[:, 0]), sums.sum(0)
         if wants_input:
             d_input = empty((steps, rows, self._x.shape[1]))
             multiply_matrices(_matrix(d_gates), in_panels(input_weight), _matrix(d_input), False)
-        if self._is_lstm:
+        if self._cell != GRU:
             d_weights = _weight_gradients(d_gates, self._x, hidden)
         else:
             d_weights = _weight_gradients(d_gates, self._x) + _weight_gradients(d_mixed, hidden)
-        return [d_input, d_state, *d_weights, d_biases[0], d_biases[0 if self._is_lstm else 1]]
+        return [d_input, d_state, *d_weights, d_biases[0], d_biases[int(self._cell == GRU)]]
 
 
 def _matrix(array: Array) -> Array:
@@ -82,22 +90,24 @@ def _weight_gradients(gradient: Array, *inputs: Array) -> list[Array]:
 
 
 @functools.cache
-def _forward(is_lstm: int) -> Callable[..., None]:
+def _forward(cell: int) -> Callable[..., None]:
     @kernel
     def run(saved: Any, weight: Array, biases: Array, outputs: Array, times: Array, lengths: Array) -> None:
         gates, mixed, before, after = saved
         for time in times:
-            multiply_panels(before[time, 0], weight, mixed[time], bool(is_lstm))
-            if is_lstm:
+            multiply_panels(before[time, 0], weight, mixed[time], cell != GRU)
+            if cell == LSTM:
                 lstm_step(gates[time], biases, before[time], after[time], outputs[time], lengths, time)
-            else:
+            elif cell == GRU:
                 gru_step(gates[time], mixed[time], biases, before[time], after[time], outputs[time], lengths, time)
+            else:
+                plain_step(cell, gates[time], biases, before[time], after[time], outputs[time], lengths, time)
 
     return run
 
 
 @functools.cache
-def _backward(is_lstm: int) -> Callable[..., None]:
+def _backward(cell: int) -> Callable[..., None]:
     @kernel
     def run(
         saved: Any, weight: Array, d_outputs: Array, d_state: Array, changes: Any, times: Array, lengths: Array
@@ -106,10 +116,12 @@ def _backward(is_lstm: int) -> Callable[..., None]:
         for time in times[::-1]:
             now = gates[time], mixed[time], before[time], after[time]
             results = d_gates[time], d_mixed[time], sums[time]
-            if is_lstm:
+            if cell == LSTM:
                 lstm_step_adjoint(now, d_outputs[time], d_state, results, lengths, time)
-            else:
+            elif cell == GRU:
                 gru_step_adjoint(now, d_outputs[time], d_state, results, lengths, time)
+            else:
+                plain_step_adjoint(cell, after[time], d_outputs[time], d_state, results, lengths, time)
             multiply_panels(d_mixed[time], weight, d_state[0], True)
 
     return run
@@ -258,3 +270,39 @@ def gru_step_adjoint(saved: Any, d_output: Array, d_state: Array, changes: Any, 
                 _put_and_add(target, total, 1, unit, units, d_keep)
                 _put_and_add(target, total, 2, unit, units, d_candidate * reset if side else d_candidate)
             _put(_row(d_state, row), 0, unit, units, hidden * keep)
+
+
+@inline
+def plain_step(
+    cell: int, gates: Array, biases: Array, before: Array, after: Array, output: Array, lengths: Array, time: int
+) -> None:
+    """Works like `lstm_step`, for a cell that is one activation function."""
+    _, rows, units = before.shape
+    for row in range(rows):
+        if time >= lengths[row]:
+            _keep_state(before, after, output, row)
+            continue
+        for unit in range(0, units, LANES):
+            bias = _get(_row(biases, 0), 0, unit, units) + _get(_row(biases, 1), 0, unit, units)
+            total = _get(_row(gates, row), 0, unit, units) + bias
+            hidden = tanh(total) if cell == TANH else at_least(total, splat(0.0))
+            _put(_row(after, row), 0, unit, units, hidden)
+            _put(_row(output, row), 0, unit, units, hidden)
+
+
+@inline
+def plain_step_adjoint(
+    cell: int, after: Array, d_output: Array, d_state: Array, changes: Any, lengths: Array, time: int
+) -> None:
+    """Works like `lstm_step_adjoint`."""
+    (d_gates, _, sums), (_, rows, units), zero = changes, after.shape, splat(0.0)
+    for row in range(rows):
+        if time >= lengths[row]:
+            _clear(_row(d_gates, row), units)
+            continue
+        for unit in range(0, units, LANES):
+            y = _get(_row(after, row), 0, unit, units)
+            hidden = _get(_row(d_state, row), 0, unit, units) + _get(_row(d_output, row), 0, unit, units)
+            total = hidden * (splat(1.0) - y * y) if cell == TANH else where_greater(y, zero, hidden, zero)
+            _put_and_add(_row(d_gates, row), _row(sums, 0), 0, unit, units, total)
+            _put(_row(d_state, row), 0, unit, units, zero)

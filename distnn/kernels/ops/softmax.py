@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from distnn.kernels.instructions import exp_minus
 from distnn.kernels.jit import kernel
 from distnn.kernels.layout import memory_of
 from distnn.kernels.memory import FLOAT, Array, Order, allocate, axis_order
-from distnn.kernels.ops.activations import exp_minus
 from distnn.kernels.vectors import (
     LANES,
     advance,

@@ -11,14 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distnn.kernels.elementwise import Layout, Loop, Shape, merged, order_like
+from distnn.kernels.elementwise import Layout, Shape, merged, order_like
 from distnn.kernels.layout import memory_of
-from distnn.kernels.memory import FLOAT, Array, Order, allocate, strides_in
-from distnn.kernels.ops.dense import workspace
-from distnn.kernels.product import LANES_ALONG_COLUMNS, Groups, Part, Product, table
+from distnn.kernels.memory import FLOAT, Array, Order, allocate, strides_in, workspace
+from distnn.kernels.product import LANES_ALONG_COLUMNS, WORKSPACE_FLOATS, Groups, Part, Product, table
 from distnn.kernels.vectors import LANES
 
 _COPY_COST = 1.0  # Moving a value to another memory order takes about as long as one step of one vector.
+
+
+class _Loop(NamedTuple):
+    """An axis of a stack, with its strides through both operands and the result. A stride of 0 broadcasts or sums."""
+
+    length: int
+    a: int
+    b: int
+    out: int
 
 
 class _Plan(NamedTuple):
@@ -44,7 +52,7 @@ def multiply_stacks(a: Array, b: Array, order: Order | None = None, summed: tupl
     if plan.swaps:
         a, b = b.swapaxes(-1, -2), a.swapaxes(-1, -2)
     c, memory = allocate(plan.shape, plan.order)
-    plan.product(memory_of(a, plan.a_order), memory_of(b, plan.b_order), memory, workspace())
+    plan.product(memory_of(a, plan.a_order), memory_of(b, plan.b_order), memory, workspace(WORKSPACE_FLOATS))
     return c.swapaxes(-1, -2) if plan.swaps else c
 
 
@@ -108,11 +116,11 @@ def _strides(shape: Shape, order: Order) -> list[int]:
 
 def _product(stack: Shape, rows: int, depth: int, columns: int, a: list[int], b: list[int], c: list[int]) -> Product:
     """Folds a stack's axes into the depth if they are summed, and into the rows or columns if an operand is shared."""
-    loops = merged([Loop(length, a[axis], b[axis], c[axis]) for axis, length in enumerate(stack)][::-1])[::-1]
+    loops = [_Loop(*each) for each in merged(list(zip(stack, a, b, c))[::-1])[::-1]]
     deeper = [(range(loop.length), loop.a, loop.b) for loop in loops if not loop.out]
     taller = [(range(loop.length), loop.a, loop.out) for loop in loops if loop.out and not loop.b]
     wider = [(range(loop.length), loop.b, loop.out) for loop in loops if loop.out and not loop.a]
-    *others, longest = sorted(loop for loop in loops if all(loop)) or [Loop(1, 0, 0, 0)]
+    *others, longest = sorted(loop for loop in loops if all(loop)) or [_Loop(1, 0, 0, 0)]
     row_table = table(*taller, (range(rows), a[-2], c[-2]))
     depth_table = table(*deeper, (range(depth), a[-1], b[-2]))
     column_table = table(*wider, (range(columns), b[-1], 1))

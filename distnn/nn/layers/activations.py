@@ -3,7 +3,6 @@
 from distnn.arguments import check_choice
 from distnn.autodiff.field import DifferentiableField
 from distnn.autodiff.ops import activations
-from distnn.autodiff.ops.dense import relu
 from distnn.nn.module import Module
 
 
@@ -14,7 +13,7 @@ class ReLU(Module):
         super().__init__()
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
-        return relu(x)
+        return activations.relu(x)
 
 
 class LeakyReLU(Module):

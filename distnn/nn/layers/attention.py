@@ -7,12 +7,12 @@ import numpy as np
 from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField, Operand, Parameter, ShapeError, as_field, parameter, recording
 from distnn.autodiff.ops.arithmetic import where
-from distnn.autodiff.ops.attention import attention_weights, weighted_values
+from distnn.autodiff.ops.attention import attend, attention_weights, weighted_values
 from distnn.autodiff.ops.dense import linear
 from distnn.nn.layers.dropout import checked_probability, dropout
 from distnn.nn.layers.linear import Linear
 from distnn.nn.module import Module
-from distnn.nn.random import generator
+from distnn.nn.random import draw_seed, generator
 
 
 def scaled_dot_product_attention(
@@ -24,19 +24,36 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> DifferentiableField:
     """Attends over (N, heads, positions, features), or that without heads. Here True in a mask means "attend"."""
+    mask = None if attn_mask is None else _checked_mask(attn_mask, "attn_mask")
+    return attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: DifferentiableField | None,
+    p: float,
+    is_causal: bool,
+    scale: float | None,
+    shares_keys: bool,
+) -> DifferentiableField:
+    """Works like `scaled_dot_product_attention`, but takes any mask."""
     q, k, v = fields = [as_field(each) for each in (query, key, value)]
     if not q.ndim == k.ndim == v.ndim in (3, 4):
         raise ShapeError(f"Expected inputs with three axes each, or four, but got {[each.shape for each in fields]}.")
-    bias = None if attn_mask is None else _additive_mask(attn_mask, "attn_mask", true_attends=True)
-    while bias is not None and bias.ndim < q.ndim:
-        bias = bias.unsqueeze(0)
+    while mask is not None and mask.ndim < q.ndim:
+        mask = mask.unsqueeze(0)
+    if shares_keys or (q.ndim == 4 and k.shape[1] == 1 < q.shape[1]):
+        k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
     if q.ndim == 3:
-        q, k, v = (each.unsqueeze(1) for each in fields)
-        bias = None if bias is None else bias.unsqueeze(1)
-    weights = attention_weights(q, k, bias, is_causal, q.shape[-1] ** -0.5 if scale is None else float(scale))
-    y = weighted_values(dropout(weights, dropout_p), v)
+        q, k, v = (each.unsqueeze(1) for each in (q, k, v))
+        mask = None if mask is None else mask.unsqueeze(1)
+    factor = q.shape[-1] ** -0.5 if scale is None else float(scale)
+    y = attend(q, k, v, mask, bool(is_causal), factor, p, draw_seed() if checked_probability(p) else 0)
     return y.squeeze(1) if fields[0].ndim == 3 else y
 
 
@@ -89,11 +106,14 @@ class MultiheadAttention(Module):
     ) -> tuple[DifferentiableField, DifferentiableField | None]:
         q, k, v = (self._heads(as_field(x), index) for index, x in enumerate((query, key, value)))
         bias = self._bias(key_padding_mask, attn_mask, q.shape[0], q.shape[2], k.shape[2])
-        weights = attention_weights(q, k, bias, bool(is_causal), q.shape[3] ** -0.5)
-        weights = dropout(weights, self.dropout, self.training)
-        y = self.out_proj(weighted_values(weights, v).transpose(1, 2).flatten(2))
-        y = y if self.batch_first else y.transpose(0, 1)
-        return y, (weights.mean(1) if average_attn_weights else weights) if need_weights else None
+        weights, p = None, self.dropout * self.training
+        if need_weights:
+            weights = dropout(attention_weights(q, k, bias, bool(is_causal), q.shape[3] ** -0.5), p)
+            y, weights = weighted_values(weights, v), weights.mean(1) if average_attn_weights else weights
+        else:
+            y = attention(q, k, v, bias, p, is_causal, None, False)
+        y = self.out_proj(y.transpose(1, 2).flatten(2))
+        return y if self.batch_first else y.transpose(0, 1), weights
 
     def _heads(self, x: DifferentiableField, index: int) -> DifferentiableField:
         """Projects the query (0), key (1) or value (2), and returns it as (N, heads, positions, features)."""
@@ -130,10 +150,15 @@ class MultiheadAttention(Module):
         return bias
 
 
-def _additive_mask(mask: Operand, name: str, true_attends: bool = False) -> DifferentiableField:
+def _additive_mask(mask: Operand, name: str) -> DifferentiableField:
+    field = _checked_mask(mask, name)
+    return where(field, -math.inf, 0.0) if field.dtype.kind == "b" else field
+
+
+def _checked_mask(mask: Operand, name: str) -> DifferentiableField:
     field = as_field(mask)
     if field.dtype.kind == "b":
-        return where(field, 0.0, -math.inf) if true_attends else where(field, -math.inf, 0.0)
+        return field
     if field.dtype.kind != "f":
         raise TypeError(f"{name} must hold booleans or floats, not {field.dtype}. Compare it, as in ids == 0.")
     if recording.enabled and not field.needs_gradient and _is_zeros_and_ones(field.forward):

@@ -60,23 +60,23 @@ class Conv1d(Convolution):
 
     _axes = 1
 
-    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         settings = self.stride, self.padding, self.dilation, self.groups
-        return conv1d(x, self.weight, self.bias, *settings, relu=relu, scratch=self._scratch)
+        return conv1d(x, self.weight, self.bias, *settings, scratch=self._scratch)
 
 
 class Conv2d(Convolution):
     """Cross-correlates (N, in_channels, H, W) with learned kernels."""
 
-    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
-        return self.convolve(x, self.weight, self.bias, relu)
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return self.convolve(x, self.weight, self.bias)
 
     def convolve(
-        self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None, relu: bool
+        self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None
     ) -> DifferentiableField:
         """Applies this layer's convolution with the given weight and bias."""
         settings = self.stride, self.padding, self.dilation, self.groups
-        return conv2d(x, weight, bias, *settings, relu=relu, scratch=self._scratch)
+        return conv2d(x, weight, bias, *settings, scratch=self._scratch)
 
 
 class ConvTranspose2d(Convolution):

@@ -2,24 +2,22 @@
 
 import numpy as np
 
-from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_field, symmetric_field
-from distnn.autodiff.ops.arithmetic import floats_of, multiply
-from distnn.kernels.memory import FLOAT, axis_order
-from distnn.kernels.ops.dropout import drop
+from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_field
+from distnn.autodiff.ops.activations import dropped
+from distnn.autodiff.ops.arithmetic import multiply
+from distnn.kernels.memory import FLOAT
 from distnn.nn.module import Module
-from distnn.nn.random import generator
+from distnn.nn.random import draw_seed
 
 
-def dropout(x: Operand, /, p: float = 0.5, training: bool = True) -> DifferentiableField:
+def dropout(x: Operand, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> DifferentiableField:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`."""
     if checked_probability(p) == 0 or not training:
         return as_field(x)
-    a, key = floats_of(x), int(generator().integers(2**63))
-    order = axis_order(a)
-    return symmetric_field(drop(a, order, p, key), x, lambda change: drop(change, order, p, key))
+    return dropped(x, p, draw_seed())
 
 
-def dropout2d(x: Operand, /, p: float = 0.5, training: bool = True) -> DifferentiableField:
+def dropout2d(x: Operand, /, p: float = 0.5, training: bool = True, inplace: bool = False) -> DifferentiableField:
     """Zeroes whole channels of an (N, C, ...) input with probability `p`, and divides the others by `1 - p`."""
     x = as_field(x)
     if x.ndim < 3:

@@ -21,8 +21,8 @@ class Linear(Module):
         self.weight = uniform_parameter((self.out_features, self.in_features), in_features)
         self.bias = uniform_parameter((self.out_features,), in_features) if bias else None
 
-    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
-        return linear(x, self.weight, self.bias, relu=relu)
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return linear(x, self.weight, self.bias)
 
 
 def uniform_parameter(shape: tuple[int, ...], fan_in: int) -> Parameter:

@@ -42,16 +42,12 @@ class BatchNorm(Module):
     def uses_running_statistics(self) -> bool:
         return self.running_mean is not None and (self.frozen or not self.training)
 
-    def forward(
-        self, x: DifferentiableField, *, residual: DifferentiableField | None = None, relu: bool = False
-    ) -> DifferentiableField:
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
         if x.ndim not in self._shapes or x.shape[1] != self.num_features:
             expected = " or ".join(self._shapes.values()).format(self.num_features)
             raise ShapeError(f"Expected an input of shape {expected}, but got {x.shape}.")
         state = self.running_mean, self.running_var, self.weight, self.bias
-        return batch_norm(
-            x, *state, not self.uses_running_statistics, self.momentum, self.eps, residual=residual, relu=relu
-        )
+        return batch_norm(x, *state, not self.uses_running_statistics, self.momentum, self.eps)
 
 
 class BatchNorm1d(BatchNorm):

@@ -40,10 +40,8 @@ class MaxPool1d(_MaxPool):
 class MaxPool2d(_MaxPool):
     """Takes the largest value in each window of (N, C, H, W)."""
 
-    def forward(self, x: DifferentiableField, *, relu: bool = False) -> DifferentiableField:
-        return pooling.max_pool2d(
-            x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, relu=relu
-        )
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return pooling.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
 class AvgPool1d(_Pool):

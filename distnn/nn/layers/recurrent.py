@@ -49,23 +49,39 @@ class _Recurrent(Module):
         if x.ndim != 3 or x.shape[2] != self.input_size:
             axes = "N, T" if self.batch_first else "T, N"
             raise ShapeError(f"Expected an input of shape ({axes}, {self.input_size}), but got {x.shape}.")
-        x = x.transpose(0, 1) if self.batch_first else x
-        starts = None if state is None else list(map(as_field, state))
-        shape = (self.num_layers * len(self._directions()), x.shape[1], self.hidden_size)
-        if wrong := [start.shape for start in starts or () if start.shape != shape]:
-            raise ShapeError(f"Expected an initial state of shape {shape}, but got {wrong[0]}.")
+        names = [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in self._directions()]
+        weights = [[getattr(self, kind + name, None) for kind in _PARAMETERS] for name in names]
+        p = self.dropout * self.training
+        return run_layers(self._cell, x, state, weights, p, self.bidirectional, self.batch_first, lengths)
 
-        finals: list[Any] = []
-        for layer in range(self.num_layers):
-            x, outputs = dropout(x, self.dropout, self.training and layer > 0), []
-            for direction in self._directions():
-                weights: Any = [getattr(self, f"{name}_l{layer}{direction}", None) for name in _PARAMETERS]
-                start = None if starts is None else [each[len(finals)] for each in starts]
-                output, *final = recurrent(self._cell, x, start, *weights, lengths=lengths, reverse=bool(direction))  # type: ignore[misc]
-                outputs.append(output)
-                finals.append(final)
-            x = cat(outputs, 2) if self.bidirectional else outputs[0]
-        return x.transpose(0, 1) if self.batch_first else x, *map(stack, zip(*finals))
+
+def run_layers(
+    cell: str,
+    x: DifferentiableField,
+    state: Sequence[Operand] | None,
+    weights: Sequence[Sequence[Any]],
+    p: float,
+    bidirectional: bool,
+    batch_first: bool,
+    lengths: Operand | None = None,
+) -> tuple[DifferentiableField, ...]:
+    """Returns the outputs and each part of the final state. `weights` has four for each layer and direction."""
+    x = x.transpose(0, 1) if batch_first else x
+    starts = None if state is None else list(map(as_field, state))
+    shape = (len(weights), x.shape[1], weights[0][1].shape[1])
+    if wrong := [start.shape for start in starts or () if start.shape != shape]:
+        raise ShapeError(f"Expected an initial state of shape {shape}, but got {wrong[0]}.")
+
+    finals: list[Any] = []
+    while len(finals) < len(weights):
+        x, outputs = dropout(x, p, bool(finals)), []
+        for reverse in (False, True)[: 1 + bidirectional]:
+            start = None if starts is None else [each[len(finals)] for each in starts]
+            output, *final = recurrent(cell, x, start, *weights[len(finals)], lengths=lengths, reverse=reverse)  # type: ignore[misc]
+            outputs.append(output)
+            finals.append(final)
+        x = cat(outputs, 2) if bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(stack, zip(*finals))
 
 
 class LSTM(_Recurrent):

@@ -101,11 +101,11 @@ class SpatialConvolution(Conv2d):
     pad_h, pad_w = property(lambda self: self.padding[0]), property(lambda self: self.padding[1])
 
     def convolve(
-        self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None, relu: bool
+        self, x: DifferentiableField, weight: DifferentiableField, bias: DifferentiableField | None
     ) -> DifferentiableField:
         weight = _regularized(weight, self.w_regularizer, self.scale_w)
         bias = None if bias is None else _regularized(bias, self.b_regularizer, self.scale_b)
-        return super().convolve(x if self.propagate_back else x.detach(), weight, bias, relu)
+        return super().convolve(x if self.propagate_back else x.detach(), weight, bias)
 
     def reset(self) -> None:
         """Draws new weights, except those that the constructor was given, and zeroes the gradients."""

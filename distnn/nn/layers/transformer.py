@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField, Operand, as_field
-from distnn.autodiff.ops.activations import gelu
-from distnn.autodiff.ops.dense import relu
+from distnn.autodiff.ops.activations import gelu, relu
 from distnn.nn.containers import ModuleList
 from distnn.nn.layers.attention import MultiheadAttention
 from distnn.nn.layers.dropout import Dropout
@@ -59,7 +58,6 @@ class TransformerEncoderLayer(Module):
             y, _ = self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)
             return self.dropout1(y)
 
-        # The branch goes on the left, as a sum takes its left operand's memory order, and that suits the next layer.
         x = as_field(src)
         if self.norm_first:
             x = attend(self.norm1(x)) + x
@@ -68,9 +66,7 @@ class TransformerEncoderLayer(Module):
         return self.norm2(self._feed_forward(x) + x)
 
     def _feed_forward(self, x: DifferentiableField) -> DifferentiableField:
-        can_fuse = self.activation is relu and type(self.linear1).forward is Linear.forward
-        hidden = self.linear1(x, relu=True) if can_fuse else self.activation(self.linear1(x))
-        return self.dropout2(self.linear2(self.dropout(hidden)))
+        return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
 class TransformerEncoder(Module):
