@@ -5,6 +5,7 @@ The ops behind layers are exported by `distnn.nn.functional`.
 
 from distnn.autodiff import operators
 from distnn.autodiff.field import DifferentiableField, GradientPort, ShapeError, constant, no_gradient, parameter
+from distnn.autodiff.ops import arithmetic
 from distnn.autodiff.ops.activations import erf, log_softmax, relu, sigmoid, softmax, tanh
 from distnn.autodiff.ops.arithmetic import (
     abs,
@@ -14,7 +15,6 @@ from distnn.autodiff.ops.arithmetic import (
     divide,
     exp,
     expm1,
-    logical,
     masked_fill,
     matmul,
     maximum,
@@ -204,6 +204,6 @@ __all__ = [
 
 
 operators.add_methods(
-    {name: globals()[name] for name in (*__all__, "logical") if name.islower()},
+    {name: globals()[name] for name in __all__ if name.islower()} | {"logical": arithmetic.logical},
     not_methods={"cat", "constant", "einsum", "logical", "no_gradient", "parameter", "stack", "where"},
 )

@@ -2,14 +2,33 @@
 
 from distnn.nn import functional
 from distnn.nn.containers import ModuleList, Sequential
-from distnn.nn.layers.activations import ELU, GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
+from distnn.nn.layers.activations import (
+    ELU,
+    GELU,
+    GLU,
+    SELU,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
 from distnn.nn.layers.attention import MultiheadAttention
 from distnn.nn.layers.basic import Constant, Flatten, Identity, Unflatten
-from distnn.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from distnn.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from distnn.nn.layers.dropout import Dropout, Dropout2d
 from distnn.nn.layers.embedding import Embedding, EmbeddingBag
 from distnn.nn.layers.linear import Linear
-from distnn.nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
+from distnn.nn.layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
 from distnn.nn.layers.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -20,7 +39,8 @@ from distnn.nn.layers.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
-from distnn.nn.layers.recurrent import GRU, LSTM
+from distnn.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
+from distnn.nn.layers.resampling import PixelShuffle, ReflectionPad2d, Upsample, ZeroPad2d
 from distnn.nn.layers.spatial import Regularizer, SpatialConvolution, SpatialShareConvolution, share_convolution
 from distnn.nn.layers.transformer import TransformerEncoder, TransformerEncoderLayer
 from distnn.nn.loss import (
@@ -39,8 +59,11 @@ from distnn.nn.module import Module
 __all__ = [
     "ELU",
     "GELU",
+    "GLU",
     "GRU",
     "LSTM",
+    "RNN",
+    "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d",
@@ -53,6 +76,7 @@ __all__ = [
     "Constant",
     "Conv1d",
     "Conv2d",
+    "ConvTranspose1d",
     "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
@@ -60,11 +84,17 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
     "HuberLoss",
     "Identity",
+    "InstanceNorm2d",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -73,12 +103,18 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "Mish",
     "Module",
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "PReLU",
+    "PixelShuffle",
     "PoissonNLLLoss",
+    "RMSNorm",
     "ReLU",
+    "ReLU6",
+    "ReflectionPad2d",
     "Regularizer",
     "Sequential",
     "SiLU",
@@ -91,6 +127,8 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
+    "ZeroPad2d",
     "functional",
     "share_convolution",
 ]

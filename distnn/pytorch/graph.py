@@ -25,6 +25,7 @@ from distnn.autodiff.ops.recurrent import cell_step
 from distnn.kernels.memory import FLOAT
 from distnn.nn import functional
 from distnn.nn.layers.attention import attention
+from distnn.nn.layers.embedding import embedding_bag
 from distnn.nn.layers.recurrent import run_layers
 from distnn.nn.random import generator
 
@@ -89,6 +90,7 @@ OPS: Ops = {
     "bernoulli": lambda p: as_field((generator().random(p.shape, FLOAT) < p.forward).astype(FLOAT)),
     "attention": attention,
     "batch_norm": _batch_norm,
+    "embedding_bag": embedding_bag,
     "run_layers": run_layers,
     "cell_step": cell_step,
     # These reach the module, which is a graph's first input. A buffer that a graph assigns to is read as a copy.

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 
 from distnn import autodiff
 from distnn.autodiff import DifferentiableField, GradientPort, ShapeError, constant, parameter
+from distnn.autodiff.fusion import fusing
 from distnn.nn import functional
 from distnn.nn.random import drawing_from
 from tests.autodiff.finite_differences import check_derivatives
@@ -41,12 +43,21 @@ PARTS_OF_OPS = {
     "weighted_rows",
     "with_axis",
     "without_axis",
+    "apply",
+    "along",
+    "clamp_to_numbers",
+    "deferred",
+    "dropped",
+    "with_relu",
 }
 OPS = {name: op for name, op in find_ops().items() if name not in PARTS_OF_OPS}
 OURS = SimpleNamespace(**OPS, array=constant)
 TORCH = SimpleNamespace(**{**vars(torch), **vars(torch.nn.functional), "array": torch.tensor})
 IDS, MASK, CLASSES = np.array([[1, 3, 1], [0, 2, 1]]), np.array([True, False, True]), np.array([2, -100, 0, 2])
-IMAGES = (2, 4, 5, 7)
+IMAGES, SPECIAL = (2, 4, 5, 7), np.float32([np.nan, -np.inf, 1])
+MORE_ACTIVATIONS = "relu6", "hardtanh", "hardsigmoid", "hardswish", "mish", "selu", "logsigmoid"
+SMOOTH_FUNCTIONS = "acos asin atan cos erf expm1 log10 log1p log2 reciprocal rsqrt sin square tan".split()  # noqa: SIM905
+STEP_FUNCTIONS = "ceil", "floor", "round", "sign", "trunc"
 
 # (op, function of a library and the inputs, the inputs' shapes...). It is run with our ops and with PyTorch's.
 CASES = [
@@ -132,14 +143,91 @@ CASES = [
         for name in ("mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy_with_logits", "kl_div")
     ],
     ("poisson_nll_loss", lambda m, x, y: m.poisson_nll_loss(x, y.exp(), full=True), (4, 3), (4, 3)),
+    *[(name, lambda m, a, name=name: getattr(m, name)(a * 3), IMAGES) for name in MORE_ACTIVATIONS],
+    *[(name, lambda m, a, name=name: getattr(a.sigmoid() * 0.8 + 0.1, name)(), (4, 5)) for name in SMOOTH_FUNCTIONS],
+    *[(name, lambda m, a, name=name: getattr(a * 3, name)() + a, (4, 5)) for name in STEP_FUNCTIONS],
+    *[
+        (name, lambda m, a, name=name: getattr(m.array(SPECIAL), name)() * a, (3,))
+        for name in ("isnan", "isinf", "isfinite")
+    ],
+    *[(name, lambda m, a, b, name=name: getattr(m, name)(a, b), (4, 5), (5,)) for name in ("maximum", "minimum")],
+    ("maximum", lambda m, a: m.maximum(a, a * 1), (2, 3)),
+    ("pow", lambda m, a, b: a.exp() ** b + 2**b + (a * a + 1) ** 0.5, (2, 3), (3,)),
+    ("clamp", lambda m, a, b: a.clamp(b - 0.5, b + 0.5), (4, 5), (5,)),
+    ("floor_divide", lambda m, a: m.array(IDS) // 2 * a, (2, 3)),
+    ("remainder", lambda m, a, b: a * 3 % (b.exp() + 0.5), (2, 3), (3,)),
+    ("masked_fill", lambda m, a, b: a.masked_fill(m.array(MASK), b), (2, 3), ()),
+    ("prelu", lambda m, a, w: m.prelu(a, w), IMAGES, (4,)),
+    ("glu", lambda m, a: m.glu(a, 1), IMAGES),
+    ("to", lambda m, a: (a * 3).long().float() * a.type_as(a), (2, 3)),
+    ("std", lambda m, a: a.std(1, keepdim=True) + a.std(), (2, 5)),
+    ("norm", lambda m, a: a.norm(2, 1) + a.norm(1, 1) + a.norm(3, 1) + a.norm(np.inf, 1) + (a * 0).norm(2, 1), (2, 5)),
+    ("prod", lambda m, a: a.prod(1, keepdim=True), (2, 3)),
+    ("cumsum", lambda m, a: a.cumsum(1), (2, 3, 4)),
+    *[(name, lambda m, a, name=name: getattr(a > 0, name)(1, keepdim=True) * a, (9, 2)) for name in ("any", "all")],
+    *[(name, lambda m, a, name=name: getattr(a, name)(1, keepdim=True) * a, (4, 5)) for name in ("argmax", "argmin")],
+    ("argsort", lambda m, a: (a.argsort(1) + 5 * a.argsort(0, True)) * a, (4, 5)),
+    ("argsort", lambda m, a: a.max(1).values + a.min(1)[0] * a.max(1).indices + a.max() - a.min(), (4, 5)),
+    ("argsort", lambda m, a: a.sort(1, True).values[:, 1:3] + a.topk(2, largest=False).values, (4, 5)),
+    ("movedim", lambda m, a: a.movedim(1, -1), IMAGES),
+    ("expand", lambda m, a: a.expand(2, -1, 3, 4) * 1, (5, 1, 4)),
+    ("repeat", lambda m, a: a.repeat(2, 1, 3), (2, 3)),
+    ("repeat_interleave", lambda m, a: a.repeat_interleave(2, 1), IMAGES),
+    ("narrow", lambda m, a: a.narrow(1, 1, 2) + a.narrow(1, -2, 2), IMAGES),
+    ("narrow", lambda m, a: m.cat([*a.split(3, 3)[::-1], *a.split([2, 5], 3), a.chunk(2, 3)[1]], 3), IMAGES),
+    ("narrow", lambda m, a: m.stack(a.unbind(3)[::-1]), IMAGES),
+    ("flip", lambda m, a: a.flip(1, -1), IMAGES),
+    ("roll", lambda m, a: a.roll((1, -2), (1, 3)), IMAGES),
+    ("unfold", lambda m, a: a.unfold(1, 3, 2), (2, 8, 3)),
+    ("index_select", lambda m, a: a.index_select(1, m.array(IDS[0])), (2, 4)),
+    (
+        "index_put",
+        lambda m, a, b: a.index_put((m.array(IDS[1]),), b) + a.index_put((m.array(IDS[0]),), b, True),
+        (4, 2),
+        (2,),
+    ),
+    ("scatter", lambda m, a, b: a.scatter(1, m.array(IDS[1:]), b), (2, 4), (2, 3)),
+    ("scatter_add", lambda m, a, b: a.scatter_add(1, m.array(IDS), b), (2, 4), (2, 3)),
+    ("one_hot", lambda m, a: m.one_hot(m.array(IDS), 5) * a, (5,)),
+    ("tril", lambda m, a: a.tril(1), IMAGES),
+    ("triu", lambda m, a: a.triu(), IMAGES),
+    ("einsum", lambda m, a, b: m.einsum("nhqd,nhkd->hnqk", a, b), IMAGES, IMAGES),
+    ("einsum", lambda m, a, b, c: m.einsum("...ab,cb,cde", a, b, c.unsqueeze(2)), (2, 3, 4), (5, 4), (5, 2)),
+    *[
+        ("pad", lambda m, a, mode=mode: m.pad(a, (2, 0, 1, 3), mode), IMAGES)
+        for mode in ("reflect", "replicate", "circular")
+    ],
+    ("pad", lambda m, a: m.pad(a, (2, -1, 0, 0, -1, 0), value=0.5), IMAGES),
+    ("interpolate", lambda m, a: m.interpolate(a, scale_factor=(2, 3)), IMAGES),
+    *[
+        ("interpolate", lambda m, a, options=options: m.interpolate(a, **options), IMAGES)
+        for size in ({"size": (8, 3)}, {"scale_factor": 1.7})
+        for options in (
+            *(size | {"mode": mode} for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")),
+            size | {"mode": "bilinear", "align_corners": True},
+        )
+    ],
+    ("pixel_shuffle", lambda m, a: m.pixel_shuffle(a, 2), (2, 8, 3, 5)),
+    ("conv_transpose1d", lambda m, x, w, b: m.conv_transpose1d(x, w, b, 2, 1, 1), (2, 3, 5), (3, 4, 3), (4,)),
+    ("rms_norm", lambda m, x, w: m.rms_norm(x, (7,), w, 1e-6), IMAGES, (7,)),
+    ("instance_norm", lambda m, x, w: m.instance_norm(x, weight=w), IMAGES, (4,)),
+    ("batch_norm", lambda m, x: m.batch_norm(x, None, None, training=True), (2, 3, 2, 3, 2)),
+    ("normalize", lambda m, x: m.normalize(x), IMAGES),
+    ("cosine_similarity", lambda m, a, b: m.cosine_similarity(a, b), (3, 4), (1, 4)),
+    (
+        "scaled_dot_product_attention",
+        lambda m, q, k, bias: m.scaled_dot_product_attention(q, k, k, bias, enable_gqa=True),
+        IMAGES,
+        (2, 2, 3, 7),
+        (5, 3),
+    ),
 ]
 # PyTorch has no function that takes these arguments and gives the same numbers.
 OURS_ONLY = [
     ("global_avg_pool", lambda m, x: m.global_avg_pool(x), IMAGES),
-    ("linear", lambda m, x, w, b: m.linear(x, w, b, relu=True), (6, 4), (5, 4), (5,)),
-    ("conv2d", lambda m, x, w, b: m.conv2d(x, w, b, relu=True), IMAGES, (3, 4, 3, 3), (3,)),
+    ("detach", lambda m, x: x.sign().detach() * x, (2, 3)),
+    ("attend", lambda m, q, k, v: m.attend(q, k, v, None, True, 0.5, 0.3, 7), IMAGES, IMAGES, IMAGES),
     ("batch_norm", lambda m, x, w, b: m.batch_norm(x, np.ones(4), np.full(4, 2.0), w, b), IMAGES, (4,), (4,)),
-    ("batch_norm", lambda m, x, r, w: m.batch_norm(x, None, None, w, residual=r, relu=True), IMAGES, IMAGES, (4,)),
     ("attention_weights", lambda m, q, k, b: m.attention_weights(q, k, b, True, 0.5), IMAGES, IMAGES, (2, 1, 1, 5)),
     ("weighted_values", lambda m, w, v: m.weighted_values(w, v), IMAGES, (2, 4, 7, 3)),
     ("dropout", lambda m, x: m.dropout(x, 0.4), IMAGES),
@@ -179,10 +267,12 @@ def test_finite_differences(case):
 
 @every(CASES)
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_float32_matches_pytorch_and_writes_to_nothing_it_was_given(case, order):
+@pytest.mark.parametrize("scope", [nullcontext, fusing])
+def test_float32_matches_pytorch_and_writes_to_nothing_it_was_given(case, order, scope):
     arrays = [np.array(array, order=order) for array in inputs_of(case, np.float32)]
     ours, theirs = [parameter(a.copy(order)) for a in arrays], [torch.tensor(a, requires_grad=True) for a in arrays]
-    output, expected = run_ours(case, *ours), case[1](TORCH, *theirs)
+    with scope():
+        output, expected = run_ours(case, *ours), case[1](TORCH, *theirs)
     seed = np.random.default_rng(2).standard_normal(output.shape, np.float32)
     output.activate_sgd(seed)
     expected.backward(torch.tensor(seed))
@@ -210,7 +300,9 @@ def test_the_checker_rejects_a_slightly_wrong_derivative(mode, error):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["tanh", "sigmoid", "silu", "elu", "gelu", "softplus", "leaky_relu"])
+@pytest.mark.parametrize(
+    "name", ["tanh", "sigmoid", "silu", "elu", "gelu", "softplus", "leaky_relu", *MORE_ACTIVATIONS]
+)
 def test_activations_match_pytorch_at_zero_and_far_from_it(name):
     values = np.float32([-1e6, -200, -30, 0, 30, 200, 1e6, *np.linspace(-8, 8, 1001)])
     x, tensor = parameter(values), torch.tensor(values, requires_grad=True)
@@ -267,7 +359,10 @@ X = constant(np.ones((2, 3)))
         (lambda: autodiff.stack([X, X.T]), ShapeError, "equal shapes"),
         (lambda: autodiff.cat(X, X), ValueError, "a list"),
         (lambda: X + "1", TypeError, "holds numbers"),
-        (lambda: X**X, TypeError, "must be a number"),
+        (lambda: X.expand(3, 3), ShapeError, r"\(2, 3\) to \(3, 3\)"),
+        (lambda: X.split([1, 1], 1), ShapeError, r"sizes \[1, 1\]"),
+        (lambda: autodiff.einsum("ii", X), ShapeError, "a label of its own"),
+        (lambda: functional.pad(X, (3, 0), "reflect"), ShapeError, "too small"),
         (lambda: functional.layer_norm(X, (3,), np.ones(1)), ShapeError, r"weight of shape \(3,\), but got \(1,\)"),
         (lambda: functional.layer_norm(X, (3,), None, X), ShapeError, r"bias of shape \(3,\), but got \(2, 3\)"),
         (lambda: functional.group_norm(X, 1, np.ones((3, 1))), ShapeError, r"weight of shape \(3,\)"),

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from distnn.kernels.ops import activations
+from distnn.kernels import instructions
+from distnn.kernels.elementwise import run
+from distnn.kernels.instructions import Expression, Program
 from distnn.kernels.ops.dropout import drop
 from distnn.kernels.ops.layer_norm import normalize_rows
 from distnn.kernels.ops.softmax import probabilities, through_softmax
@@ -17,16 +19,22 @@ from distnn.kernels.ops.softmax import probabilities, through_softmax
 MAGNITUDES = np.r_[np.geomspace(1e-30, 1e6, 5000), np.linspace(0, 20, 5001)]
 VALUES = np.float32(np.r_[MAGNITUDES, -MAGNITUDES])
 FUNCTIONS = {
-    activations.SIGMOID: (torch.sigmoid, 1e-37),
-    activations.TANH: (torch.tanh, 0),
-    activations.SILU: (torch.nn.functional.silu, 1e-35),
-    activations.GELU: (torch.nn.functional.gelu, 5e-7),
-    activations.GELU_BY_TANH: (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e-7),
+    instructions.ERF: (torch.erf, 6e-7),
+    instructions.SIGMOID: (torch.sigmoid, 1e-37),
+    instructions.TANH: (torch.tanh, 0),
+    instructions.SILU: (torch.nn.functional.silu, 1e-35),
+    instructions.GELU: (torch.nn.functional.gelu, 5e-7),
+    instructions.GELU_BY_TANH: (lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e-7),
 }
 
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def execute(instruction, values):
+    x = Expression()
+    return run(Program([x], [Expression(instruction, x, 1.0)]), [values], values.shape, (values.shape,))[0]
 
 
 def exact(array):
@@ -37,15 +45,23 @@ def exact(array):
 def test_activations_are_accurate_everywhere(function):
     (oracle, floor), x = FUNCTIONS[function], exact(VALUES)
     oracle(x).sum().backward()
-    np.testing.assert_allclose(activations.apply(function, VALUES), oracle(x).detach(), rtol=5e-7, atol=floor)
-    np.testing.assert_allclose(activations.times_slope(function, VALUES, np.ones_like(VALUES)), x.grad, atol=3e-6)
-    assert np.isnan(activations.apply(function, np.float32([np.nan])))
+    np.testing.assert_allclose(execute(function, VALUES), oracle(x).detach(), rtol=5e-7, atol=floor)
+    np.testing.assert_allclose(execute(function + instructions.TO_SLOPE, VALUES), x.grad, atol=3e-6)
+    assert np.isnan(execute(function, np.float32([np.nan])))
+
+
+@pytest.mark.parametrize(("function", "oracle"), [(instructions.EXP, np.exp), (instructions.EXPM1, np.expm1)])
+def test_exponentials_are_accurate_up_to_overflow(function, oracle):
+    values = np.float32([*VALUES, *np.linspace(-110, 95, 4001), np.inf, -np.inf, np.nan])
+    with np.errstate(over="ignore"):
+        expected = oracle(np.float64(values)).astype(np.float32)
+    np.testing.assert_allclose(execute(function, values), expected, rtol=5e-7, atol=3e-45)
 
 
 def test_gates_saturate():
     ends = np.float32([-np.inf, -3e38, 3e38, np.inf])
-    assert activations.apply(activations.SIGMOID, ends).tolist() == [0, 0, 1, 1]
-    assert activations.apply(activations.TANH, ends).tolist() == [-1, -1, 1, 1]
+    assert execute(instructions.SIGMOID, ends).tolist() == [0, 0, 1, 1]
+    assert execute(instructions.TANH, ends).tolist() == [-1, -1, 1, 1]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((3, 70, 301), 1), ((3, 70, 301), 2), ((5, 9, 3), 1), ((50_000,), 0)])

@@ -63,18 +63,18 @@ def test_batch_norm_passes(shape, order):
     x, residual, gradient = images(shape, order) + 100, images(shape, ORDERS[0], 1), images(shape, order, 2)
     center, scale, shift = np.random.default_rng(3).standard_normal((3, shape[1]), np.float32)
     affine = batch_norm.Affine(center + 100, scale, shift)
-    y = batch_norm.normalize(x, affine, residual, True)
+    y = batch_norm.normalize(x, affine, residual, 1.5)
 
     def passes(x):
         return (
             *batch_norm.moments(x),
             batch_norm.channel_sums(x),
-            batch_norm.normalize(x, affine, residual, True),
+            batch_norm.normalize(x, affine, residual, np.inf),
             batch_norm.normalize(x, affine, None, False),
-            *batch_norm.gradient_sums(x, y, gradient, affine, False),
-            *batch_norm.gradient_sums(x, None, gradient, affine, True),
+            *batch_norm.gradient_sums(x, y, gradient, affine, 1.5),
+            *batch_norm.gradient_sums(x, None, gradient, affine, np.inf),
             batch_norm.input_gradient(x, gradient, affine, False, shift, center),
-            batch_norm.input_gradient(x, gradient, affine, True, shift, center),
+            batch_norm.input_gradient(x, gradient, affine, 1.5, shift, center),
         )
 
     for actual, expected in zip(passes(x), passes(x.astype(np.float64))):

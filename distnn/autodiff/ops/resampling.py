@@ -24,16 +24,16 @@ def pad(x: Operand, /, pad: Sequence[int], mode: str = "constant", value: float 
     if len(pad) % 2 or len(pad) > 2 * y.ndim:
         raise ShapeError(f"Expected a pair of amounts for some of the axes of shape {y.shape}, but got {tuple(pad)}.")
     for axis, before, after in zip(range(y.ndim - 1, -1, -1), pad[::2], pad[1::2]):
-        if max(before, after) > 0:
-            y = cat([_margin(y, axis, before, mode, value, True), y, _margin(y, axis, after, mode, value, False)], axis)
+        leading = [_margin(y, axis, before, mode, value, True)] if before > 0 else []
+        trailing = [_margin(y, axis, after, mode, value, False)] if after > 0 else []
+        y = cat([*leading, y, *trailing], axis) if leading or trailing else y
         if min(before, after) < 0:
             y = along(y, axis, slice(max(-before, 0), y.shape[axis] + min(after, 0)))
     return y
 
 
 def _margin(x: DifferentiableField, axis: int, width: int, mode: str, value: Any, leads: bool) -> DifferentiableField:
-    size, width = x.shape[axis], max(width, 0)
-    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+    size, shape = x.shape[axis], (*x.shape[:axis], width, *x.shape[axis + 1 :])
     if mode == "constant":
         return expand(DifferentiableField(np.asarray(value or 0, x.dtype)), shape)
     if mode == "replicate":

@@ -389,7 +389,7 @@ def _recurrent(graph: Graph, cell: str, x: Any, state: Any, *settings: Any) -> l
     weight_ih, weight_hh, *biases, lengths, reverse = settings
     fixed(weight_hh.shape)
     width, units = weight_hh.shape
-    rows = graph.tensor(np.arange(width).reshape(-1, units)[list(_GATES[cell])].reshape(1, width), np.int64)
+    rows = graph.tensor(np.arange(width).reshape(-1, units)[list(_GATES.get(cell, [0]))].reshape(1, width), np.int64)
     weights = [graph.node("Gather", weight, rows) for weight in (weight_ih, weight_hh)]
     bias = [graph.node("Gather", np.zeros(width) if each is None else each, rows) for each in biases]
     ends = None if lengths is None else graph.node("Reshape", graph.tensor(lengths, np.int32), graph.ints(-1))
@@ -398,8 +398,10 @@ def _recurrent(graph: Graph, cell: str, x: Any, state: Any, *settings: Any) -> l
     inputs = x, *weights, graph.node("Concat", *bias, axis=1), ends, *starts
     if cell == "lstm":
         output, *finals = graph.node_with(3, "LSTM", *inputs, **attributes)
-    else:
+    elif cell == "gru":
         output, *finals = graph.node_with(2, "GRU", *inputs, **attributes, linear_before_reset=1)
+    else:
+        output, *finals = graph.node_with(2, "RNN", *inputs, **attributes, activations=[cell.title()])
     finals = [graph.node("Squeeze", final, graph.ints(0)) for final in finals]
     if ends is not None:  # ONNX does not say what state a row of no steps has.
         is_empty = graph.node("Equal", graph.node("Unsqueeze", ends, graph.ints(1)), graph.tensor(0, np.int32))

@@ -1,7 +1,7 @@
 """Activation functions as layers. `inplace` is accepted for code written for PyTorch, and changes nothing."""
 
-from distnn.arguments import check_choice
-from distnn.autodiff.field import DifferentiableField
+from distnn.arguments import check_choice, whole_number
+from distnn.autodiff.field import DifferentiableField, parameter
 from distnn.autodiff.ops import activations
 from distnn.nn.module import Module
 
@@ -105,3 +105,86 @@ class LogSoftmax(Module):
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         return activations.log_softmax(x, self.dim)
+
+
+class ReLU6(Module):
+    """Limits `x` to [0, 6]."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.relu6(x)
+
+
+class Hardtanh(Module):
+    """Limits `x` to [min_val, max_val]."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__()
+        self.min_val, self.max_val = float(min_val), float(max_val)
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.hardtanh(x, self.min_val, self.max_val)
+
+
+class Hardsigmoid(Module):
+    """Computes `relu6(x + 3) / 6`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.hardsigmoid(x)
+
+
+class Hardswish(Module):
+    """Computes `x * hardsigmoid(x)`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.hardswish(x)
+
+
+class Mish(Module):
+    """Computes `x * tanh(softplus(x))`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.mish(x)
+
+
+class SELU(Module):
+    """Computes an `ELU` that is scaled to keep a mean of 0 and a variance of 1."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.selu(x)
+
+
+class PReLU(Module):
+    """Works like `LeakyReLU`, with one learned slope, or one for each channel."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        super().__init__()
+        self.weight = parameter([init] * whole_number("num_parameters", num_parameters))
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.prelu(x, self.weight)
+
+
+class GLU(Module):
+    """Multiplies the first half of `x` along `dim` by the sigmoid of the second."""
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return activations.glu(x, self.dim)

@@ -4,7 +4,7 @@ import math
 
 from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField
-from distnn.autodiff.ops.convolution import conv1d, conv2d, conv_transpose2d
+from distnn.autodiff.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from distnn.autodiff.ops.sliding import Size, sizes, window_of
 from distnn.kernels.memory import Scratch
 from distnn.nn.layers.linear import uniform_parameter
@@ -97,10 +97,27 @@ class ConvTranspose2d(Convolution):
         dilation: Size = 1,
     ) -> None:
         super().__init__(
-            in_channels, out_channels, kernel_size, stride, sizes(padding, "padding", 0), dilation, groups, bias
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            sizes(padding, "padding", 0, self._axes),
+            dilation,
+            groups,
+            bias,
         )
-        self.output_padding = sizes(output_padding, "output_padding", 0)
+        self.output_padding = sizes(output_padding, "output_padding", 0, self._axes)
 
     def forward(self, x: DifferentiableField) -> DifferentiableField:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return conv_transpose2d(x, self.weight, self.bias, *settings, scratch=self._scratch)  # type: ignore[arg-type]
+
+
+class ConvTranspose1d(ConvTranspose2d):
+    """Lengthens (N, in_channels, L) by the stride, as the adjoint of `Conv1d`."""
+
+    _axes = 1
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose1d(x, self.weight, self.bias, *settings, scratch=self._scratch)  # type: ignore[arg-type]

@@ -58,40 +58,55 @@ class EmbeddingBag(_Table):
     def forward(
         self, input: DifferentiableField, offsets: Operand | None = None, per_sample_weights: Operand | None = None
     ) -> DifferentiableField:
-        ids = as_field(input)
-        if ids.ndim != (2 if offsets is None else 1):
-            raise ShapeError(f"Expected ids of shape (bags, ids), or (ids,) with offsets, but got {ids.shape}.")
-        vectors = embedding(ids, self.weight, self.padding_idx)
-        if per_sample_weights is not None:
-            scales = as_field(per_sample_weights)
-            if self.mode != "sum" or scales.shape != ids.shape:
-                raise ShapeError(
-                    f"per_sample_weights need mode='sum' and the ids' shape, {ids.shape}, but got "
-                    f"mode={self.mode!r} and {scales.shape}."
-                )
-            vectors = vectors * scales.unsqueeze(-1)
-        counted = (ids != (-1 if self.padding_idx is None else self.padding_idx)).unsqueeze(-1)
-        if offsets is None:
-            return self._reduce_rows(vectors, counted)
-        return self._reduce_slices(vectors, counted.forward[:, 0], np.asarray(offsets))
+        return embedding_bag(input, self.weight, offsets, self.mode, per_sample_weights, self.padding_idx)
 
-    def _reduce_rows(self, vectors: DifferentiableField, counted: DifferentiableField) -> DifferentiableField:
-        sizes = where(counted, 1.0, 0.0).sum(1)
-        if self.mode == "max":
-            return where(sizes > 0, where(counted, vectors, -np.inf).amax(1), 0.0)
-        sums = (vectors if self.padding_idx is None else where(counted, vectors, 0.0)).sum(1)
-        return sums if self.mode == "sum" else sums / clamp(sizes, 1)
 
-    def _reduce_slices(self, vectors: DifferentiableField, counted: Array, offsets: Array) -> DifferentiableField:
-        lengths = np.diff(offsets, append=len(counted))
-        if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or offsets[:1].any() or (lengths < 0).any():
-            raise ValueError(f"offsets must be whole numbers that rise from 0 to at most {len(counted)}: {offsets}.")
-        bags, vectors = np.arange(len(offsets)).repeat(lengths)[counted], vectors[counted]
-        sizes = np.bincount(bags, minlength=len(offsets))
-        if self.mode == "max":
-            # In each column, sorted by bag and then by value, a bag's largest comes last.
-            by_bag = np.lexsort((vectors.forward, np.broadcast_to(bags[:, None], vectors.shape)), axis=0)
-            filled = sizes.nonzero()[0]
-            return sum_by_bag(gather(vectors, 0, by_bag[sizes.cumsum()[filled] - 1]), filled, len(offsets))
-        sums = sum_by_bag(vectors, bags, len(offsets))
-        return sums if self.mode == "sum" else sums / np.maximum(sizes, 1).astype(FLOAT)[:, None]
+def embedding_bag(
+    input: Operand,
+    weight: Operand,
+    offsets: Operand | None,
+    mode: str,
+    per_sample_weights: Operand | None,
+    padding_idx: int | None,
+) -> DifferentiableField:
+    ids = as_field(input)
+    if ids.ndim != (2 if offsets is None else 1):
+        raise ShapeError(f"Expected ids of shape (bags, ids), or (ids,) with offsets, but got {ids.shape}.")
+    vectors = embedding(ids, weight, padding_idx)
+    if per_sample_weights is not None:
+        scales = as_field(per_sample_weights)
+        if mode != "sum" or scales.shape != ids.shape:
+            raise ShapeError(
+                f"per_sample_weights need mode='sum' and the ids' shape, {ids.shape}, but got "
+                f"mode={mode!r} and {scales.shape}."
+            )
+        vectors = vectors * scales.unsqueeze(-1)
+    counted = (ids != (-1 if padding_idx is None else padding_idx)).unsqueeze(-1)
+    if offsets is None:
+        return _reduce_rows(vectors, counted, mode, padding_idx)
+    return _reduce_slices(vectors, counted.forward[:, 0], np.asarray(offsets), mode)
+
+
+def _reduce_rows(
+    vectors: DifferentiableField, counted: DifferentiableField, mode: str, padding_idx: int | None
+) -> DifferentiableField:
+    sizes = where(counted, 1.0, 0.0).sum(1)
+    if mode == "max":
+        return where(sizes > 0, where(counted, vectors, -np.inf).amax(1), 0.0)
+    sums = (vectors if padding_idx is None else where(counted, vectors, 0.0)).sum(1)
+    return sums if mode == "sum" else sums / clamp(sizes, 1)
+
+
+def _reduce_slices(vectors: DifferentiableField, counted: Array, offsets: Array, mode: str) -> DifferentiableField:
+    lengths = np.diff(offsets, append=len(counted))
+    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or offsets[:1].any() or (lengths < 0).any():
+        raise ValueError(f"offsets must be whole numbers that rise from 0 to at most {len(counted)}: {offsets}.")
+    bags, vectors = np.arange(len(offsets)).repeat(lengths)[counted], vectors[counted]
+    sizes = np.bincount(bags, minlength=len(offsets))
+    if mode == "max":
+        # In each column, sorted by bag and then by value, a bag's largest comes last.
+        by_bag = np.lexsort((vectors.forward, np.broadcast_to(bags[:, None], vectors.shape)), axis=0)
+        filled = sizes.nonzero()[0]
+        return sum_by_bag(gather(vectors, 0, by_bag[sizes.cumsum()[filled] - 1]), filled, len(offsets))
+    sums = sum_by_bag(vectors, bags, len(offsets))
+    return sums if mode == "sum" else sums / np.maximum(sizes, 1).astype(FLOAT)[:, None]

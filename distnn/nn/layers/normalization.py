@@ -6,7 +6,7 @@ import numpy as np
 
 from distnn.arguments import whole_number
 from distnn.autodiff.field import DifferentiableField, ShapeError, parameter
-from distnn.autodiff.ops.normalization import batch_norm, group_norm, layer_norm
+from distnn.autodiff.ops.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from distnn.kernels.memory import Array
 from distnn.nn.module import Module
 
@@ -101,3 +101,22 @@ class GroupNorm(Module):
         if x.shape[1:2] != (self.num_channels,):
             raise ShapeError(f"Expected an input of shape (N, {self.num_channels}, ...), but got {x.shape}.")
         return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class InstanceNorm2d(GroupNorm):
+    """Standardises each channel of each image. It keeps no running statistics."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False) -> None:
+        super().__init__(num_features, num_features, eps, affine)
+
+
+class RMSNorm(LayerNorm):
+    """Divides by the root mean square over the last axes, which have `normalized_shape`, then scales each element."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], eps: float | None = None, elementwise_affine: bool = True
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias=False)  # type: ignore[arg-type]
+
+    def forward(self, x: DifferentiableField) -> DifferentiableField:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from distnn.arguments import whole_number
+import numpy as np
+
+from distnn.arguments import check_choice, whole_number
 from distnn.autodiff.field import DifferentiableField, Operand, ShapeError, as_field
-from distnn.autodiff.ops.recurrent import GATES, recurrent
+from distnn.autodiff.ops.recurrent import GATES, STATES, cell_step, recurrent
 from distnn.autodiff.ops.shaping import cat, stack
+from distnn.kernels.memory import FLOAT
 from distnn.nn.layers.dropout import checked_probability, dropout
 from distnn.nn.layers.linear import uniform_parameter
 from distnn.nn.module import Module
@@ -112,3 +115,54 @@ class GRU(_Recurrent):
     ) -> tuple[DifferentiableField, DifferentiableField]:
         output, hidden = self._run(input, None if hx is None else [hx], lengths)
         return output, hidden
+
+
+class RNN(GRU):
+    """Runs a plain recurrent network, whose `nonlinearity` is "tanh" or "relu". It is used like `GRU`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *others: Any,
+        **options: Any,
+    ) -> None:
+        check_choice("nonlinearity", nonlinearity, "tanh", "relu")
+        self._cell = self.nonlinearity = nonlinearity
+        super().__init__(input_size, hidden_size, num_layers, *others, **options)
+
+
+class _Cell(Module):
+    _cell: str
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        super().__init__()
+        self.input_size = whole_number("input_size", input_size)
+        self.hidden_size = whole_number("hidden_size", hidden_size)
+        width = GATES[self._cell] * hidden_size
+        for name, shape in zip(_PARAMETERS, [(width, input_size), (width, hidden_size), (width,), (width,)]):
+            setattr(self, name, uniform_parameter(shape, hidden_size) if bias or len(shape) == 2 else None)
+
+    def _step(self, x: Operand, state: Sequence[Operand] | None) -> tuple[DifferentiableField, ...]:
+        start = state or [np.zeros((len(as_field(x)), self.hidden_size), FLOAT)] * STATES[self._cell]
+        return cell_step(self._cell, x, start, *(getattr(self, name) for name in _PARAMETERS))
+
+
+class LSTMCell(_Cell):
+    """Takes one step of an `LSTM` on (N, input_size), from the state `(h, c)` or from zeros, and returns the next."""
+
+    _cell = "lstm"
+
+    def forward(self, input: Operand, hx: tuple[Operand, Operand] | None = None) -> tuple[DifferentiableField, ...]:
+        return self._step(input, hx)
+
+
+class GRUCell(_Cell):
+    """Takes one step of a `GRU` on (N, input_size), from the state `h` or from zeros, and returns the next."""
+
+    _cell = "gru"
+
+    def forward(self, input: Operand, hx: Operand | None = None) -> DifferentiableField:
+        return self._step(input, None if hx is None else [hx])[0]

@@ -286,6 +286,21 @@ def _embedding(g: Any, table: Value, ids: Value, padding: int, by_frequency: boo
     return g("embedding", ids, table, None if padding < 0 else padding)
 
 
+@translates("embedding_bag")
+def _embedding_bag(
+    g: Any, table: Value, ids: Value, offsets: Value, by_frequency: bool, mode: int, *others: Any
+) -> Any:
+    sparse, scales, has_last_offset, padding = (*others, None)[:4]
+    if by_frequency or has_last_offset:
+        raise Unsupported
+    if sparse:
+        g.mark_sparse(table)
+    return [
+        g("embedding_bag", ids, table, offsets, ("sum", "mean", "max")[mode], scales, padding),
+        *[g("bags' positions")] * 3,
+    ]
+
+
 # New tensors
 
 
@@ -334,6 +349,12 @@ def _addmm(g: Any, bias: Value, x: Value, weight: Value, beta: Any, alpha: Any) 
     if bias.ndim == beta == alpha == 1 and bias.shape[0] == weight.shape[1]:
         return g("linear", x, g("transpose", weight, 0, 1), bias)
     return _baddbmm(g, bias, x, weight, beta, alpha)
+
+
+@translates("bilinear")
+def _bilinear(g: Any, left: Value, right: Value, weight: Value, bias: Any) -> Value:
+    y = g("einsum", "...i,oij,...j->...o", left, weight, right)
+    return y if bias is None else g("add", y, bias)
 
 
 @translates("baddbmm")

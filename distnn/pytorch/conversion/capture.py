@@ -29,6 +29,7 @@ from distnn.pytorch.conversion.example import Example, Refusal, tensors_in
 
 PREFIX = "module."  # Of the exported names of the module's weights.
 _ROWS = 3  # Export takes a size of 0 or 1 as fixed.
+_MAX_ASSUMPTIONS, _MAX_TEXT = 100, 200  # Export takes minutes to reason about more sizes, or longer formulas.
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, distnn))
 _CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 
@@ -77,7 +78,7 @@ class _Flattened(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         before = _random_states()
-        with _StandIns():
+        with _StandIns(tensors[0].fake_mode.shape_env.guards):  # type: ignore[attr-defined]
             output = self._call(tensors)
         if _random_states() != before:
             raise Refusal("it draws from Python's or NumPy's random numbers, and a graph would keep one draw")
@@ -109,8 +110,18 @@ def _capturing() -> Iterator[None]:
 
 
 class _StandIns(TorchFunctionMode):
+    def __init__(self, assumptions: list[Any]) -> None:
+        super().__init__()
+        self._assumptions = assumptions
+
     def __torch_function__(self, function: Any, _: Any, args: Any = (), options: Any = None) -> Any:
         options = options or {}
+        if len(self._assumptions) > _MAX_ASSUMPTIONS or any(
+            len(str(each.expr)) > _MAX_TEXT for each in self._assumptions[-1:]
+        ):
+            raise Refusal("its sizes depend on each other in too many ways")
+        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
         if function in _CELLS and isinstance(args[3], bool):  # A packed sequence has its weights there.
             x, state, weights, *settings = args
             if len(weights) % (4 if settings[0] else 2) or weights[1].shape[1] != tensors_in(state)[-1].shape[2]:

@@ -211,7 +211,10 @@ class Translation(Builder):
     def _directly(self, translation: Any, op: Any, named: dict[str, Any], meta: Any, target: Tensor | None) -> Any:
         if translation is None:
             raise Unsupported
-        metas, first = tensors_in(meta), next(iter(named.values()), None)
+        metas, first = (
+            tensors_in(meta),
+            None if op.__name__.startswith("lift_fresh") else next(iter(named.values()), None),
+        )
         arguments = _arguments_for(translation, op, replaced(named, Tensor, partial(self._read, metas[0])))
 
         def compute(place: int, viewed: Value) -> Value:
@@ -249,9 +252,13 @@ class Translation(Builder):
         mode = _Translating(self, tensors_in((args, options), Tensor))
         args, options = replaced((args, options), Tensor, lambda tensor: tensor.meta)
         self._depth += 1
-        with self.metas[0].fake_mode, torch.no_grad(), mode:
-            result = (op.decompose if is_composite else decomposition_table[op])(*args, **options)
-        self._depth -= 1
+        try:
+            with self.metas[0].fake_mode, torch.no_grad(), mode:
+                result = (op.decompose if is_composite else decomposition_table[op])(*args, **options)
+        except RuntimeError as error:
+            raise Unsupported from error
+        finally:
+            self._depth -= 1
         return replaced(result, torch.Tensor, mode.tensor_of)
 
 
