@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Iterator[dict]:
-    ratios = {NAMES[row["model"]]: row["ratio"] for row in map(json.loads, args.results)}
+    ratios = {NAMES[row["model"]]: row["ratio"] for row in map(json.loads, args.results) if row.get("model") in NAMES}
     figure = Figure((6.4, 3.2), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2b6cb0"), fmt="%.2fx", padding=3)

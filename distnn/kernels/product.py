@@ -47,7 +47,7 @@ _FAR = 128
 OVERWRITE, ADD, BIAS_BY_ROW, BIAS_BY_COLUMN = range(4)
 # Block sizes set the order of summation, so they depend on nothing but the CPU type.
 _DEPTH_BLOCK = 256 if LANES < 16 else 128  # A panel of b stays in the first-level cache,
-_ROW_BLOCK = 192  # and a block of a in the second.
+_ROW_BLOCK = 384  # and a block of a in the second.
 _A_PITCH = _ROW_BLOCK + 16
 _PANEL_FLOATS, _BIAS_FLOATS = _DEPTH_BLOCK * 4 * LANES, 8 * LANES
 WORKSPACE_FLOATS = _PANEL_FLOATS + _BIAS_FLOATS + _DEPTH_BLOCK * _A_PITCH
@@ -196,6 +196,7 @@ def _pack_rows(a: Any, row_a: Any, rows: int, depth_a: Any, depth: int, packed: 
     for k in range(depth):
         source, target = advance(a, depth_a[k]), advance(packed, k * _A_PITCH)
         for m in range(0, rows, LANES):
+            prefetch(a, depth_a[k + 4] + row_a[m])
             if m + LANES <= rows and row_a[m + LANES - 1] - row_a[m] == LANES - 1:
                 store(target, m, load(source, row_a[m]))
             else:
@@ -206,7 +207,6 @@ def _pack_rows(a: Any, row_a: Any, rows: int, depth_a: Any, depth: int, packed: 
 @inline
 def _pack_columns(b_columns: Any, lanes: Any, width: int, depth_b: Any, depth: int, panel: Any) -> None:
     for k in range(depth):
-        prefetch(b_columns[width - 1], depth_b[k] + width * LANES)
         for n in range(width):
             store(panel, (k * width + n) * LANES, load_first(b_columns[n], depth_b[k], lanes[n]))
     for n in range(width):
@@ -264,6 +264,7 @@ def _lanes_along_columns(height: int, width: int) -> Callable[..., None]:
                     steps, a_steps = min(_DEPTH_BLOCK, depth - front), advance(depth_a, front)
                     adds = mode == ADD or front > 0
                     store(lowest, 0, splat(floor if front + steps == depth else -np.inf))
+                    is_near = steps < 2 or depth_a[front + 1] - depth_a[front] == 1
                     if packs_a:
                         _pack_rows(a, advance(row_a, top), bottom - top, a_steps, steps, packed_a)
                         a_steps = packed_a_steps
@@ -285,6 +286,9 @@ def _lanes_along_columns(height: int, width: int) -> Callable[..., None]:
                             _pack_columns(b_columns, advance(lanes, left), width, b_steps, steps, panel)
                             b_steps = panel_steps
 
+                        next_left, next_front = (left + width, front) if left + width < columns else (0, front + steps)
+                        next_steps = min(_DEPTH_BLOCK, depth - next_front)
+                        fetched, share = 0, -(-next_steps * height // (bottom - top))
                         for row in range(top, bottom, height):
                             for m in range(height):
                                 a_rows[m] = advance(packed_a, row - top + m) if packs_a else advance(a, row_a[row + m])
@@ -294,6 +298,23 @@ def _lanes_along_columns(height: int, width: int) -> Callable[..., None]:
                             else:
                                 for i in range(size):
                                     sums[i] = load(column_bias, i % width * LANES)
+
+                            # While this tile is summed, memory delivers its part of c, the next tile's rows of a, and
+                            # a share of the next panel of b.
+                            for m in range(height):
+                                for n in range(width):
+                                    prefetch(c, row_c[row + m] + column_c[left + n])
+                            if left == 0 and not packs_a and row + height < rows and is_near:
+                                for k in range(0, steps, LANES):
+                                    for m in range(height):
+                                        prefetch(a, row_a[row + height + m] + a_steps[k])
+                            for k in range(fetched, min(fetched + share, next_steps)):
+                                at = depth_b[next_front + k]
+                                if groups[5] != 1:
+                                    at = depth_b[next_front] + k % LANES * groups[5] + k // LANES * LANES
+                                for n in range(width):
+                                    prefetch(b, column_b[next_left + n] + at)
+                            fetched += share
 
                             for k in range(steps):
                                 for n in range(width):
@@ -411,4 +432,4 @@ LANES_ALONG_COLUMNS = Kind(
 # Vectors run along the depth, and the lanes are summed last. It always adds to c, and takes no bias.
 LANES_ALONG_DEPTH = Kind(_lanes_along_depth, ((4, 3), (3, 4), (5, 2)) if _FEW_REGISTERS else ((5, 3), (5, 4)))
 # Each column is a channel with its own values of a, at the same offset in all three arrays: depthwise convolution.
-CHANNELWISE = Kind(_channelwise, ((6, 1),))
+CHANNELWISE = Kind(_channelwise, ((6, 1), (9, 1)))

@@ -114,7 +114,7 @@ def test_every_stock_layer(check, name):
         check(trained(make(nn)), *batches)
 
 
-TRAINING_ONLY = ("cross_entropy", "dropout", "dropout2d")
+TRAINING_ONLY = ("attend", "cross_entropy", "dropout", "dropout2d")
 OPS = [case for case in test_ops.CASES + test_ops.OURS_ONLY if "a[a > 0]" not in inspect.getsource(case[1])]
 
 
@@ -320,7 +320,7 @@ REFUSED = {
     "'index' .* follows from a size other than": lambda x: x[: len(x) // 2],
     r"other ops for 2 row\(s\) than for 3 row\(s\), from 'index'": stepwise,
     "other ops .* 'tanh'": lambda x: x.tanh() if len(x) == 11 else x,
-    "other ops .* 'negative'": lambda x: -x if len(x) > 500 else x,
+    "other ops .* 'exp'": lambda x: x.exp() if len(x) > 500 else x,
     "chosen by a size": lambda x: [x + 1, x + 2][len(x) == 1],
     r"fails on 2 row\(s\): Function: Cannot reshape": lambda x: x.reshape(11, 4),
     "'softmax' .* needs a fixed": lambda x: x.softmax(len(x) % 2),

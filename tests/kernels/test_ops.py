@@ -12,6 +12,7 @@ import torch
 from distnn.kernels import instructions
 from distnn.kernels.elementwise import run
 from distnn.kernels.instructions import Expression, Program
+from distnn.kernels.ops.attention import Attention
 from distnn.kernels.ops.dropout import drop
 from distnn.kernels.ops.layer_norm import normalize_rows
 from distnn.kernels.ops.softmax import probabilities, through_softmax
@@ -112,3 +113,20 @@ def test_narrower_vectors(cpu, features):
     ]
     environment = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, check=True, timeout=550)
+
+
+@pytest.mark.parametrize(("queries", "keys", "features", "values"), [(1, 1, 1, 1), (65, 65, 64, 64), (37, 130, 8, 45)])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("bias_shape", [None, (2, 1, 1, -1), (1, 3, -2, -1)])
+def test_attention(queries, keys, features, values, is_causal, bias_shape):
+    arrays = [normal(2, 3, queries, features), normal(features, keys, 3, 2).T, normal(2, 3, keys, values)]
+    bias = bias_shape and normal(*({-1: keys, -2: queries}.get(size, size) for size in bias_shape))
+    (q, k, v), change = map(exact, arrays), normal(2, 3, values, queries).swapaxes(2, 3)
+    attention = Attention(*arrays, bias, is_causal, 0.3, 0.25, 7)
+    scores = q @ k.mT * 0.3 + (0 if bias is None else exact(bias))
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(queries, keys).triu(1) > 0, -np.inf)
+    expected = scores.softmax(3) * exact(drop(np.ones(scores.shape, np.float32), (0, 1, 3, 2), 0.25, 7)) @ v
+    expected.backward(exact(change))
+    for ours, theirs in zip([attention.result(), *attention.adjoints(change)], (expected, q.grad, k.grad, v.grad)):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=3e-5)

@@ -48,7 +48,9 @@ def attend(
     bias = optional_field(mask)
     if bias is not None and not bias.needs_gradient:
         given = unrepeated(bias.forward)
-        bias = DifferentiableField(np.where(given, np.float32(0), np.float32(-np.inf)) if given.dtype == bool else given)
+        bias = DifferentiableField(
+            np.where(given, np.float32(0), np.float32(-np.inf)) if given.dtype == bool else given
+        )
     inputs = {"query": as_field(query), "key": as_field(key), "value": as_field(value)}
 
     def composed(q: Any, k: Any, v: Any) -> DifferentiableField:

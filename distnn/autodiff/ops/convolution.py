@@ -124,11 +124,9 @@ def conv_transpose2d(
             else None,
         )
 
-    y = transposed(images, weights)
-    if b is not None:
-        y += b.forward[:, None, None]
     jacobians = (lambda t: transposed(t, weights), lambda t: transposed(images, t))
-    return affine_field(y, x, w, b, jacobians, adjoints, False)
+    y = affine_field(transposed(images, weights), x, w, None, jacobians, adjoints, False)
+    return y if b is None else y + b.reshape(-1, 1, 1)  # The sum fuses with the activation that follows.
 
 
 def conv_transpose1d(

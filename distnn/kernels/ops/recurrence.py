@@ -1,7 +1,7 @@
 """Runs one direction of one recurrent layer over all time steps, forward and backward.
 
 Only the product with the state has to wait for the step before. The product with the input, and the gradients of both
-weights, each take one matrix product for all steps.
+weights, each take one matrix product for a span of steps.
 
 Within a step, SIMD lanes run along the hidden units. `gates` has a row for each sequence, with its gates side by side
 in PyTorch's order. A state is (parts, rows, units): the hidden state, then an LSTM's cell state. A sequence that has
@@ -22,7 +22,7 @@ from distnn.kernels.panels import in_panels, multiply_matrices, multiply_panels
 from distnn.kernels.vectors import LANES, advance, at_least, fma, load_first, pointer, splat, store_first, where_greater
 
 LSTM, GRU, TANH, RELU = range(4)
-_DEPTH_BLOCK = 512  # Rows that are added to a weight's gradient at a time.
+_SPAN_ROWS = 512  # The time steps are taken in spans of this many rows in all, whose gates stay in cache.
 
 
 class Recurrence:
@@ -42,51 +42,54 @@ class Recurrence:
         reverse: bool,
     ) -> None:
         (steps, rows, _), (parts, _, units), width = x.shape, state.shape, len(weights[0])
-        self._weights, self._cell, self._x = weights, cell, _matrix(x)
-        self._order = np.arange(steps)[:: -1 if reverse else 1].copy(), lengths
+        self._weights, self._cell, self._x = weights, cell, _matrix(x).reshape(x.shape)
+        self._lengths, self._direction = lengths, -1 if reverse else 1
+        span = max(1, _SPAN_ROWS // rows)
+        self._spans = [slice(first, min(first + span, steps)) for first in range(0, steps, span)][:: self._direction]
         gates, states = empty((steps, rows, width)), empty((steps + 1, parts, rows, units))
         mixed = empty(gates.shape) if cell == GRU else gates
         before, after = (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
         self._saved, self.result = (gates, mixed, before, after), empty((steps + parts, rows, units))
 
         before[-1 if reverse else 0] = state
-        multiply_matrices(self._x, in_panels(weights[0].T), _matrix(gates), False)
-        _forward(cell)(self._saved, in_panels(weights[1].T), biases, self.result, *self._order)
+        input_weight, hidden_weight = (in_panels(weight.T) for weight in weights)
+        for times in self._spans:
+            multiply_matrices(_matrix(self._x[times]), input_weight, _matrix(gates[times]), False)
+            _forward(cell)(self._during(times), hidden_weight, biases, self.result[times], *self._order(times))
         self.result[steps:] = after[0 if reverse else -1]
 
     def adjoints(self, gradient: Array, wants_input: bool) -> list[Array | None]:
         """Returns the gradients of `x`, the state, both weights and both biases."""
-        (gates, _, before, _), (input_weight, hidden_weight) = self._saved, self._weights
-        (steps, rows, width), gradient = gates.shape, _matrix(gradient).reshape(gradient.shape)
-        d_state, d_gates, sums = gradient[steps:].copy(), empty(gates.shape), np.zeros((steps, 2, width), FLOAT)
-        d_mixed = empty(gates.shape) if self._cell == GRU else d_gates
-        changes = d_gates, d_mixed, sums
-        _backward(self._cell)(self._saved, in_panels(hidden_weight), gradient, d_state, changes, *self._order)
+        (gates, _, before, _), is_gru = self._saved, self._cell == GRU
+        (steps, _, width), gradient = gates.shape, _matrix(gradient).reshape(gradient.shape)
+        d_state, sums = gradient[steps:].copy(), np.zeros((steps, 2, width), FLOAT)
+        d_input = empty(self._x.shape) if wants_input else None
+        input_weight, hidden_weight = map(in_panels, self._weights)
+        d_weights = [empty(weight.T.shape) for weight in self._weights]  # Transposed, so that one packing serves both.
+        for number, times in enumerate(self._spans[::-1]):
+            d_gates = empty(gates[times].shape)
+            d_mixed = empty(d_gates.shape) if is_gru else d_gates
+            changes, order = (d_gates, d_mixed, sums[times]), self._order(times)
+            _backward(self._cell)(self._during(times), hidden_weight, gradient[times], d_state, changes, *order)
+            if d_input is not None:
+                multiply_matrices(_matrix(d_gates), input_weight, _matrix(d_input[times]), False)
+            panels = in_panels(_matrix(d_gates))
+            multiply_matrices(_matrix(_matrix(self._x[times]).T), panels, d_weights[0], number > 0)
+            panels = in_panels(_matrix(d_mixed)) if is_gru else panels
+            multiply_matrices(_matrix(_matrix(before[times, 0]).T), panels, d_weights[1], number > 0)
+        d_biases = sums.sum(0)
+        return [d_input, d_state, *(in_order(each.T, (0, 1)) for each in d_weights), d_biases[0], d_biases[int(is_gru)]]
 
-        d_input, hidden, d_biases = None, _matrix(before[:, 0]), sums.sum(0)
-        if wants_input:
-            d_input = empty((steps, rows, self._x.shape[1]))
-            multiply_matrices(_matrix(d_gates), in_panels(input_weight), _matrix(d_input), False)
-        if self._cell != GRU:
-            d_weights = _weight_gradients(d_gates, self._x, hidden)
-        else:
-            d_weights = _weight_gradients(d_gates, self._x) + _weight_gradients(d_mixed, hidden)
-        return [d_input, d_state, *d_weights, d_biases[0], d_biases[int(self._cell == GRU)]]
+    def _during(self, times: slice) -> tuple[Array, ...]:
+        return tuple(each[times] for each in self._saved)
+
+    def _order(self, times: slice) -> tuple[Array, Array]:
+        """Returns a span's time steps in their order, and the rows' lengths, both counted from its start."""
+        return np.arange(times.stop - times.start)[:: self._direction].copy(), self._lengths - times.start
 
 
 def _matrix(array: Array) -> Array:
     return memory_of(array, tuple(range(array.ndim))).reshape(-1, array.shape[-1])
-
-
-def _weight_gradients(gradient: Array, *inputs: Array) -> list[Array]:
-    """Returns `gradient.T @ x` for each input. It computes the transposes, so that `gradient` is packed only once."""
-    gradient = _matrix(gradient)
-    totals = [empty((x.shape[1], gradient.shape[1])) for x in inputs]
-    for top in range(0, len(gradient), _DEPTH_BLOCK):
-        panels = in_panels(gradient[top : top + _DEPTH_BLOCK])
-        for x, total in zip(inputs, totals):
-            multiply_matrices(_matrix(x[top : top + _DEPTH_BLOCK].T), panels, total, top > 0)
-    return [in_order(total.T, (0, 1)) for total in totals]
 
 
 @functools.cache

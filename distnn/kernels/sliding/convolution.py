@@ -15,6 +15,7 @@ from distnn.kernels.vectors import LANES
 
 # Channels last, the batch is taken this many pixels at a time, which bounds the offset tables.
 _CHUNK_PIXELS = 16384
+_DEPTHWISE_FLOATS = 1 << 17  # It waits on memory, so a chunk is small enough for all its regions to find it in cache.
 
 
 @functools.lru_cache(1024)
@@ -101,7 +102,8 @@ def _needs_reference(*arrays: Array) -> bool:
 
 def _chunks(geometry: Geometry, inputs: Array, outputs: Array) -> Iterator[tuple[Geometry, Array, Array]]:
     count, *image = geometry.input_shape
-    step = max(1, _CHUNK_PIXELS // (image[1] * image[2])) if geometry.order == CHANNELS_LAST else count
+    pixels = _DEPTHWISE_FLOATS // image[0] if geometry.is_depthwise else _CHUNK_PIXELS
+    step = max(1, pixels // (image[1] * image[2])) if geometry.order == CHANNELS_LAST else count
     if step >= count:
         yield geometry, inputs, outputs
         return

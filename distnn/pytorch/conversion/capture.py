@@ -4,6 +4,8 @@ Recording real tensors would keep the branches that the example happened to take
 stand-ins here, which export as ops that distnn runs well, and at any length.
 """
 
+import contextlib
+import linecache
 import logging
 import math
 import os
@@ -12,9 +14,10 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
-from inspect import signature
+from inspect import currentframe, signature
+from itertools import takewhile
 from io import StringIO
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -50,18 +53,25 @@ def capture(example: Example, training: bool, every_axis: bool) -> Captured:
         except Refusal:
             raise
         except Exception as error:
-            frames = [(frame.filename, frame.lineno, frame.line) for frame in traceback.extract_tb(error.__traceback__)]
-            raise Refusal(_explained(error, place_of(frames))) from error
+            raise Refusal(_explained(error)) from error
     return Captured(program, whole.results[0])
 
 
-def place_of(frames: Iterable[tuple[str, Any, Any]]) -> str:
-    """Describes the innermost (file, line number, code) that is outside PyTorch and distnn, if there is one."""
-    outside = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<frozen"))]
-    return "".join(f" ({file}, line {line}{f': `{code}`' if code else ''})" for file, line, code in outside[-1:])
+def place_of(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Describes the first of these (frame, line number) pairs that is outside PyTorch and distnn, if there is one."""
+    for frame, line in frames:
+        if not (file := frame.f_code.co_filename).startswith((*_LIBRARIES, "<frozen", contextlib.__file__)):
+            code = linecache.getline(file, line).strip()
+            return f" ({file}, line {line}{code and f': `{code}`'})"
+    return ""
 
 
-def _explained(error: Exception, place: str) -> str:
+def place_of_error(error: Exception) -> str:
+    return place_of(reversed([*traceback.walk_tb(error.__traceback__)]))
+
+
+def _explained(error: Exception) -> str:
+    place = place_of_error(error)
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
         return f"its control flow depends on a tensor's values{place}, as with `if`, `bool` or `item`. `torch.where` converts"
     return f"PyTorch cannot export it{place}: {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
@@ -78,7 +88,7 @@ class _Flattened(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         before = _random_states()
-        with _StandIns(tensors[0].fake_mode.shape_env.guards):  # type: ignore[attr-defined]
+        with torch.fx.traceback.preserve_node_meta(), _StandIns(tensors[0].fake_mode.shape_env.guards):  # type: ignore[attr-defined]
             output = self._call(tensors)
         if _random_states() != before:
             raise Refusal("it draws from Python's or NumPy's random numbers, and a graph would keep one draw")
@@ -115,7 +125,14 @@ class _StandIns(TorchFunctionMode):
         self._assumptions = assumptions
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), options: Any = None) -> Any:
-        options = options or {}
+        # Export's own record of an op's place skips functions that are not named `forward`.
+        frames = takewhile(
+            lambda each: each[0].f_code is not _Flattened.forward.__code__, traceback.walk_stack(currentframe())
+        )
+        with torch.fx.traceback.annotate({"place": place_of(frames)}):
+            return self._call(function, args, options or {})
+
+    def _call(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
         if len(self._assumptions) > _MAX_ASSUMPTIONS or any(
             len(str(each.expr)) > _MAX_TEXT for each in self._assumptions[-1:]
         ):

@@ -68,26 +68,18 @@ def compare(
     except (ValueError, TypeError, IndexError) as error:
         raise Refusal(f"its graph fails {case}: {str(error).rstrip('.')}") from error
     errors = _errors(ours, theirs)
-    # A deep network can magnify rounding without limit, so PyTorch shows by how much, on weights that differ in their
-    # last bits.
-    noise = dict.fromkeys(errors, 0.0)
-    for seed in range(_NUDGES + 1):
-        limits = {name: max(_TOLERANCE, _MARGIN * noise[name]) for name in errors}
-        if not (wrong := [name for name, error in errors.items() if not error <= limits[name]]):
-            return
-        if seed < _NUDGES:
-            moved = _errors(_nudged(example, batch, training, gradients, seed), theirs)
-            noise = {
-                name: max(noise[name], *(moved[each] for each in moved if each[:3] == name[:3])) for name in errors
-            }
-    cause = (
-        "A custom `backward` or a gradient hook"
-        if wrong[0].startswith("gradient")
-        else "State that is kept outside buffers"
-    )
-    raise Refusal(
-        f"its {wrong[0]} differs from PyTorch's by {errors[wrong[0]]:.2g} of its size, {case}. {cause} does not convert"
-    )
+    if all(error <= _TOLERANCE for error in errors.values()):
+        return
+    if any(_errors(of_pytorch(example, batch, training, gradients), theirs).values()):
+        raise Refusal(f"two calls {case} differ. It has state outside its buffers, or random numbers that distnn lacks")
+    # A deep network magnifies rounding. PyTorch shows by how much, on weights that differ in their last bits.
+    moved = [_errors(_nudged(example, batch, training, gradients, seed), theirs) for seed in range(_NUDGES)]
+    for name, error in errors.items():
+        kind = name.split()[0]
+        noise = max(size for each in moved for other, size in each.items() if other.startswith(kind))
+        if not error <= max(_TOLERANCE, _MARGIN * noise):
+            cause = ". A custom `backward` or a gradient hook does not convert" if kind == "gradient" else ""
+            raise Refusal(f"its {name} differs from PyTorch's by {error:.2g} of its size, {case}{cause}")
 
 
 def of_pytorch(example: Example, batch: list[torch.Tensor], training: bool, gradients: bool) -> Results:

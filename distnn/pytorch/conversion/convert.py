@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import traceback
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from distnn.autodiff.ops.indexing import SparseParameter
 from distnn.kernels.memory import FLOAT, arranged
 from distnn.nn.flat import weight_order
 from distnn.pytorch.conversion.builder import type_name
-from distnn.pytorch.conversion.capture import capture, place_of
+from distnn.pytorch.conversion.capture import capture, place_of_error
 from distnn.pytorch.conversion.check import compare, of_pytorch
 from distnn.pytorch.conversion.example import Example, Refusal
 from distnn.pytorch.conversion.sizes import Sizes
@@ -61,9 +60,8 @@ def _tries_itself(example: Example) -> bool:
     try:
         of_pytorch(example, example.with_rows(3), False, False)
     except Exception as error:
-        place = place_of((each.filename, each.lineno, each.line) for each in traceback.extract_tb(error.__traceback__))
         raise ValueError(
-            f"The module itself fails on three rows like the example's{place}: {str(error).rstrip('.')}. "
+            f"The module itself fails on three rows like the example's{place_of_error(error)}: {str(error).rstrip('.')}. "
             "The example's first axis must be the batch, and the module must take a batch of any size."
         ) from error
     return False
@@ -98,7 +96,7 @@ def _converted(example: Example, jitters: bool, every_axis: bool) -> ConvertedMo
     compare(model, example, example.with_rows(2, jitters), training=False, gradients=True)
     compare(model, example, example.with_rows(5, jitters), training=True, gradients=True)
     _compare_if_pytorch_runs(model, example, example.with_rows(1, jitters))
-    for axes in _varying_together(sizes.axes, program["inputs"]):
+    for axes in _varying_together(example, program["inputs"]):
         batch, before = example.with_rows(2, jitters), json.dumps(program["inputs"])
         length = batch[axes[0][0]].shape[axes[0][1]]
         shorter = (_cropped(batch, axes, size) for size in (length - 1, length // 2))
@@ -154,11 +152,11 @@ def _check_state_and_batches(model: ConvertedModule, example: Example) -> None:
                 raise Refusal(f"what it computes depends on the batch size: its graph holds only for {condition}")
 
 
-def _varying_together(axes: list[list[Any]], inputs: list[dict[str, Any]]) -> list[list[tuple[int, int]]]:
+def _varying_together(example: Example, inputs: list[dict[str, Any]]) -> list[list[tuple[int, int]]]:
     """Returns, for each length that may vary, the (input, axis) pairs that have it. Equal lengths count as one."""
     groups: dict[Any, list[tuple[int, int]]] = {}
-    for place, (sizes, described) in enumerate(zip(axes, inputs)):
-        for axis, size in enumerate(sizes):
+    for place, (tensor, described) in enumerate(zip(example.tensors, inputs)):
+        for axis, size in enumerate(tensor.shape):
             if described["least"][axis] == 2:
                 groups.setdefault(size, []).append((place, axis))
     return list(groups.values())

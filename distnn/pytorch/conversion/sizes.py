@@ -20,10 +20,10 @@ class Sizes:
 
     def __init__(self, metas: list[Any], names: list[str]) -> None:
         environment = metas[0].fake_mode.shape_env
-        self.axes = [[_expression(size) for size in each.shape] for each in metas]
-        self.shapes = [[int(size) if size.is_Integer else None for size in each] for each in self.axes]
-        labels = [f"{name}.shape[{axis}]" for name, each in zip(names, self.axes) for axis in range(len(each))]
-        sizes = [size for each in self.axes for size in each]
+        axes = [[_expression(size) for size in each.shape] for each in metas]
+        self.shapes = [[int(size) if size.is_Integer else None for size in each] for each in axes]
+        labels = [f"{name}.shape[{axis}]" for name, each in zip(names, axes) for axis in range(len(each))]
+        sizes = [size for each in axes for size in each]
         self._count = len(sizes)
         self._first = first = {size: place for place, size in reversed([*enumerate(sizes)]) if size.is_Symbol}
         named = {size: sympy.Symbol(labels[place], integer=True, positive=True) for size, place in first.items()}
@@ -33,8 +33,8 @@ class Sizes:
             if not size.free_symbols <= first.keys():
                 raise Refusal(f"{labels[place]} must be {size}, which follows from no other size")
             if not size.is_Integer and first.get(size) != place:
-                g = self._builder()
-                is_equal = g("number.eq", g.inputs[place], g.inputs[first[size]] if size in first else size)
+                g = self._builder(least=0)
+                is_equal = g("number.eq", g.inputs[place], size)
                 self.conditions[f"{labels[place]} == {size.xreplace(named)}"] = g.finished(is_equal)
         assumed = []
         for size in sorted(first, key=first.__getitem__):
@@ -45,17 +45,23 @@ class Sizes:
         assumed += [each.expr for some in environment.deferred_runtime_asserts.values() for each in some]
         for condition in map(environment.replace, assumed):
             if condition is not sympy.true and condition.free_symbols <= first.keys():
-                g = self._builder()
+                g = self._builder(least=0 if _compares_sizes(condition) else 2)
                 self.conditions[_text(condition.xreplace(named))] = g.finished(g.formula(condition))
 
-    def _builder(self) -> Builder:
+    def _builder(self, least: int) -> Builder:
         g = Builder(self._count)
-        g.symbols = {size: partial(g, "number.max", g.inputs[place], 2) for size, place in self._first.items()}
+        g.symbols = {size: partial(g, "number.max", g.inputs[place], least) for size, place in self._first.items()}
         return g
 
 
 def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _compares_sizes(condition: Any) -> bool:
+    """Returns whether a condition relates two sizes to each other, as `a <= b` does, and so holds for small ones too."""
+    gap = condition.lhs - condition.rhs if condition.is_Relational else sympy.Integer(0)
+    return len(sizes := list(gap.free_symbols)) == 2 and (gap + sizes[0] - sizes[1]) * (gap - sizes[0] + sizes[1]) == 0
 
 
 def _text(condition: Any) -> str:

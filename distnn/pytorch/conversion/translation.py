@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,11 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from distnn.pytorch.conversion.aten import IGNORED_ARGUMENTS, TRANSLATIONS, Unsupported
 from distnn.pytorch.conversion.builder import SYMBOLIC, Builder, Value, type_name
-from distnn.pytorch.conversion.capture import PREFIX, Captured, place_of
+from distnn.pytorch.conversion.capture import PREFIX, Captured
 from distnn.pytorch.conversion.example import Refusal, tensors_in
 from distnn.pytorch.op import replaced
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _CHECKS = "_assert", "sym_constrain_range"
 _MAX_DEPTH = 12  # Of definitions that use other ops' definitions.
 
@@ -185,7 +183,7 @@ class Translation(Builder):
             return self.translate(op, args, options, meta)
         except Unsupported:
             layer = f" in the {type(self._layers[self._path]).__name__} '{self._path}'" if self._path else ""
-            place = place_of(_FRAME.findall(node.meta.get("stack_trace") or ""))
+            place = node.meta.get("custom", {}).get("place", "")
             raise Refusal(f"distnn lacks the op {op}, with the arguments that it has{layer}{place}") from None
 
     def translate(self, op: Any, args: Any, options: Any, meta: Any) -> Any:
