@@ -13,6 +13,8 @@ fields, so an op never writes to one that it was given.
 
 from __future__ import annotations
 
+import dis
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -110,11 +112,23 @@ def strict_gradients() -> Iterator[None]:
         recording.is_strict = before
 
 
+class _NoGradientYet:
+    """Gives None for a field's `backward`, as the attribute must. It explains PyTorch's `loss.backward()` instead."""
+
+    def __get__(self, field: object, owner: type) -> None:
+        caller = sys._getframe(1)
+        instruction, argument = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if dis.opname[instruction] == "LOAD_METHOD" or (
+            sys.version_info >= (3, 12) and dis.opname[instruction] == "LOAD_ATTR" and argument % 2
+        ):
+            raise TypeError("`backward` holds a field's gradient. To compute gradients, call loss.activate_sgd().")
+
+
 class DifferentiableField(Operators):
     """A value in a computation graph. `forward` holds it, in the logical shape (NCHW) and any memory order."""
 
     gradient_consumer = False
-    backward: Array | None = None
+    backward: Array | None = _NoGradientYet()  # type: ignore[assignment]
     gradient_binding: GradientBinding | None = None
     _leads_to_consumer = False
     _total_derivative: Array | None = None

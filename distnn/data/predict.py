@@ -37,8 +37,8 @@ def predict_arrays(model: Module, features: Any, input_shape: InputShape, transf
 
 def predict_columns(
     model: Module, columns: Columns, features: Sequence[Feature], transform: Sequence[Transform]
-) -> np.ndarray:
-    """Returns each row's outputs, flat. If their sizes differ, the result has an object for each row."""
+) -> Any:
+    """Returns each row's outputs, flat, or a tuple of those. If their sizes differ, a result has an object for each row."""
 
     def inputs(chunk: Columns) -> tuple[Any, ...]:
         arrays = tuple(as_input(feature.read(chunk)) for feature in features)
@@ -46,29 +46,40 @@ def predict_columns(
         origins = np.array(name_rows(features, chunk, 0, "a batch"), object) if has_files else None
         return apply_transforms(MiniBatch(arrays, origins=origins), transform, (), np.random.default_rng(0)).features
 
-    def predict(rows: np.ndarray) -> np.ndarray:
-        return predict_encoded(model, {name: array.take(rows) for name, array in columns.items()}, inputs)
+    def predict(rows: np.ndarray) -> Any:
+        return predict_encoded(model, {name: array.take(rows) for name, array in columns.items()}, inputs, count=count)
 
+    count = len(model.output_names)
     lengths = [sequence_lengths(f"Column '{each.name}'", columns[each.name]) for each in features if varies(each.shape)]
-    return by_length(lengths, predict) if lengths and count_rows(columns) else predict_encoded(model, columns, inputs)
+    return (
+        by_length(lengths, predict)
+        if lengths and count_rows(columns)
+        else predict_encoded(model, columns, inputs, count=count)
+    )
 
 
 def predict_encoded(
-    model: Module, columns: Columns, encode: Callable[[Columns], tuple[Any, ...]], batch_size: int = 64
-) -> np.ndarray:
-    """Returns a float32 matrix of each row's outputs. `encode` makes the model's inputs from a chunk of the rows."""
+    model: Module, columns: Columns, encode: Callable[[Columns], tuple[Any, ...]], batch_size: int = 64, count: int = 0
+) -> Any:
+    """Returns a float32 matrix of each row's outputs, or with a `count` of outputs a tuple of such matrices.
 
-    def predict(rows: slice) -> np.ndarray:
+    `encode` makes the model's inputs from a chunk of the rows.
+    """
+
+    def predict(rows: slice) -> Any:
         outputs = model._predict(encode({name: array[rows] for name, array in columns.items()}), (), batch_size)
-        if isinstance(outputs, tuple):
+        if (found := len(outputs) if isinstance(outputs, tuple) else 0) != count:
             raise ValueError(
-                f"The model returns {len(outputs)} outputs, but a column holds one. Return one, or cat them."
+                f"The model returns {found or 1} outputs, but {count or 1} were expected. Return one, or cat them. For a "
+                "struct column from `predict`, set model.output_names to a name for each."
             )
-        return flat(outputs).astype(np.float32, copy=False)
+        matrices = tuple(flat(each).astype(np.float32, copy=False) for each in (outputs if count else [outputs]))
+        return matrices if count else matrices[0]
 
     chunk_rows = _ENCODED_CHUNK_ROWS if any(is_binary(array.type) for array in columns.values()) else _CHUNK_ROWS
-    count = count_rows(columns)
-    return in_chunks(count, chunk_rows, predict) if count else np.empty((0, 0), np.float32)
+    if total := count_rows(columns):
+        return in_chunks(total, chunk_rows, predict)
+    return (np.empty((0, 0), np.float32),) * count or np.empty((0, 0), np.float32)
 
 
 def as_input(stored: Stored) -> Values:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from distnn.metrics.classes import AUC, F1, Accuracy, AveragePrecision, ClassMetric, TopKAccuracy
 from distnn.metrics.metric import Metric
@@ -23,13 +23,22 @@ __all__ = [
     "TopKAccuracy",
 ]
 
+Metrics = Iterable[str | Metric] | str | Metric | None
+
 _BY_NAME = {kind.name: kind for kind in (Accuracy, AUC, AveragePrecision, F1, MAE, RMSE, R2)}
 
 
-def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss: object = None) -> list[Metric]:
-    """Makes metrics from names or objects. Those with the default `ignore_index` take that of `loss`."""
-    given = [metrics] if isinstance(metrics, (str, Metric)) else metrics or []
-    resolved = [metric if isinstance(metric, Metric) else _named(metric) for metric in given]
+def resolve_metrics(metrics: Metrics | Mapping[int, Metrics], loss: object = None) -> list[Metric]:
+    """Makes metrics from names or objects, or from a dict of those by the position of an output and its label.
+
+    Those with the default `ignore_index` take that of `loss`.
+    """
+    by_output = metrics if isinstance(metrics, Mapping) else {0: metrics}
+    resolved = [
+        _for_output(metric if isinstance(metric, Metric) else _named(metric), place)
+        for place, given in by_output.items()
+        for metric in ([given] if isinstance(given, (str, Metric)) else given or [])
+    ]
     for place, metric in enumerate(resolved):
         if isinstance(metric, ClassMetric) and metric.ignore_index == -100:
             resolved[place] = metric = copy.copy(metric)
@@ -42,6 +51,15 @@ def resolve_metrics(metrics: Iterable[str | Metric] | str | Metric | None, loss:
             raise ValueError(f"The name {metric.name!r} would be recorded twice. Drop one, or give it another name=.")
         names.append(metric.name)
     return resolved
+
+
+def _for_output(metric: Metric, place: object) -> Metric:
+    if not isinstance(place, int) or place < 0:
+        raise TypeError(f"A dict of metrics has the outputs' positions as keys, from 0, but got {place!r}.")
+    if place and hasattr(metric, "name"):
+        metric = copy.copy(metric)
+        metric._place, metric.name = place, f"{metric.name}_{place}"
+    return metric
 
 
 def _named(name: object) -> Metric:

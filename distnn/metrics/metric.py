@@ -13,10 +13,11 @@ class Metric:
     """The base of metrics. Set `name`, and write `summarize` and `value`, and `combine` unless partials add up."""
 
     name: str
+    _place = 0  # Of the output and the label that it measures.
 
     def observe(self, output: Any, labels: Any, weights: Array | None = None) -> Array:
-        """Returns the partial result for one batch. Of several outputs or labels, only the first is measured."""
-        output, labels = _first(output), _first(labels)
+        """Returns the partial result for one batch. Of several outputs or labels, it measures one."""
+        output, labels = _one_of(output, self._place, "outputs"), _one_of(labels, self._place, "labels")
         if len(output) == 0:
             return np.empty(0)
         per_row = np.ones(len(output)) if weights is None else np.asarray(weights, np.float64).reshape(len(output))
@@ -42,9 +43,12 @@ class Metric:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
-def _first(values: Any) -> Array:
-    if isinstance(values, (tuple, list)):
-        if not values:
-            raise ValueError("Metrics need labels, but the data has none.")
-        values = values[0]
-    return np.asarray(values)
+def _one_of(values: Any, place: int, kind: str) -> Array:
+    several = values if isinstance(values, (tuple, list)) else [values]
+    if not several:
+        raise ValueError("Metrics need labels, but the data has none.")
+    if place >= len(several):
+        raise ValueError(
+            f"A metric is given for position {place}, but there are {len(several)} {kind}, counted from 0."
+        )
+    return np.asarray(several[place])

@@ -28,6 +28,7 @@ class Module:
     forward: Callable[..., Any]
     _synced_kinds = "f"  # A fit synchronises the buffers of these NumPy kinds between replicas.
     _predict_transform: tuple[Transform, ...] = ()
+    _output_names: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self.training = True
@@ -59,6 +60,15 @@ class Module:
     @predict_transform.setter
     def predict_transform(self, transform: Sequence[Transform]) -> None:
         self._predict_transform = tuple(transform)
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        """The fields of the struct column that scoring a DataFrame gives, if there are several outputs. A fit sets them."""
+        return self._output_names
+
+    @output_names.setter
+    def output_names(self, names: Sequence[str]) -> None:
+        self._output_names = tuple(names)
 
     def predict(self, *inputs: Any, batch_size: int = 64) -> Any:
         """Returns the outputs for any number of rows, in evaluation mode and after `predict_transform`, as arrays."""

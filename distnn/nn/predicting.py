@@ -40,6 +40,13 @@ def predict(
         return in_chunks(lengths[0], batch_size, run)
 
 
+def names_of_outputs(output: Any) -> tuple[str, ...]:
+    """Returns a name for each of several outputs, and none for a single one."""
+    if isinstance(output, dict):
+        return tuple(map(str, output))
+    return tuple(f"output_{place}" for place in range(len(output))) if isinstance(output, tuple | list) else ()
+
+
 def in_chunks(count: int, chunk_rows: int, run: Callable[[slice], Any]) -> Any:
     """Calls `run` on consecutive slices of `count` rows, and joins its outputs into an array, or a tuple of arrays."""
     results: list[Any] = []

@@ -1,5 +1,7 @@
 """Keeps a task's weights, optimizer state and update on its GPU. Only gradients are copied to the host."""
 
+import functools
+import logging
 import math
 import os
 import sys
@@ -13,6 +15,9 @@ from distnn.kernels.memory import Array
 from distnn.optim.optimizer import Updater
 from distnn.pytorch.op import TorchParameter
 
+logger = logging.getLogger("distnn")
+
+_ALIGNMENT_BYTES = 16  # Some CUDA kernels refuse a tensor that starts elsewhere.
 _TORCH_NAMES = {"absolute": "abs"}
 
 
@@ -22,7 +27,9 @@ def choose_device(wanted: str) -> str:
     task = sys.modules["pyspark"].TaskContext.get() if "pyspark" in sys.modules else None
     assigned = task.resources().get("gpu") if task else None
     if wanted == "auto" and not assigned and (task or not torch.cuda.is_available()):
-        return "cpu"  # A GPU that Spark did not assign may be another job's.
+        if task and torch.cuda.device_count():
+            _announce_unassigned()
+        return "cpu"
     if not torch.cuda.is_available():
         raise RuntimeError(
             f"The TorchModule is to run on a GPU, but PyTorch {torch.__version__} finds none. "
@@ -32,9 +39,21 @@ def choose_device(wanted: str) -> str:
 
 
 def gpu_index(address: str) -> int:
-    """Returns CUDA's index for the GPU that Spark assigned. CUDA counts only the GPUs that the process may see."""
+    """Returns CUDA's index for the GPU that Spark assigned. CUDA counts only the GPUs that the process may see.
+
+    An address is an index among those, as in TorchDistributor, unless none of their own names could be one.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return visible.index(address) if address in visible else int(address)
+    are_names = not any(name.isdigit() and int(name) < len(visible) for name in visible)
+    return visible.index(address) if address in visible and (are_names or not address.isdigit()) else int(address)
+
+
+@functools.cache
+def _announce_unassigned() -> None:
+    logger.warning(
+        "This host has a GPU, but Spark assigned none to the task, and it may be another job's. So the TorchModule runs "
+        "on the CPU. To take the GPU all the same, as in local mode, pass device='cuda'."
+    )
 
 
 class DeviceArray(torch.Tensor):
@@ -50,13 +69,21 @@ def upload(array: Array, device: str | torch.device) -> DeviceArray:
     return torch.tensor(array, device=device).as_subclass(DeviceArray)
 
 
-def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> None:
-    """Makes each parameter's tensor a view of its part of `flat`."""
+def bind(parameters: Sequence[TorchParameter], flat: DeviceArray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Makes each parameter's tensor a view of its part of `flat`, or a copy of a part that is not aligned.
+
+    It returns the copies with their parts, to be refreshed after each update.
+    """
     pieces = flat.as_subclass(torch.Tensor).split([math.prod(parameter.shape) for parameter in parameters])
+    copies = []
     for parameter, piece in zip(parameters, pieces):
+        if piece.data_ptr() % _ALIGNMENT_BYTES:
+            copies.append((piece.clone(), piece))
+            piece = copies[-1][0]
         order = parameter.order or ()
         in_memory = piece.view([parameter.shape[axis] for axis in order])
         parameter.tensor.data = in_memory.permute([order.index(axis) for axis in range(len(order))])
+    return copies
 
 
 def forbid_flattening(module: torch.nn.Module) -> None:

@@ -29,6 +29,7 @@ class TorchModule(Module):
     """
 
     _synced_kinds = "fiub"  # Batch norm's count of batches is part of PyTorch's formula.
+    _aligned_copies: Sequence[tuple[Any, Any]] = ()
 
     def __init__(
         self, module: Any, loss: Callable[..., Any] | None = None, device: str = "auto", autocast: Any = None
@@ -57,6 +58,8 @@ class TorchModule(Module):
 
         if self._runs_on != "cpu" and not self._buffers_on_device:
             self._move_buffers(self._runs_on)
+        for aligned, weights in self._aligned_copies:
+            aligned.copy_(weights)
         with self._same_mode():
             fields = list(self._fields.values())
             return call_torch_module(self.module, fields, inputs, options, self._runs_on, bool(self.autocast))
@@ -91,9 +94,12 @@ class TorchModule(Module):
         """Makes this replica's weights views of the tensor that `upload` returned."""
         from distnn.pytorch.devices import bind, forbid_flattening
 
-        bind(list(self._fields.values()), uploaded)
+        self._aligned_copies = bind(list(self._fields.values()), uploaded)
         forbid_flattening(self.module)
         self._runs_on = str(uploaded.device).replace("cpu", "cpu:0")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_aligned_copies": ()}  # They view a task's weights on its device.
 
     def extra_repr(self) -> str:
         return f"{self.module!r}, autocast={self.autocast!r}"

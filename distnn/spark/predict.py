@@ -42,7 +42,7 @@ def predict(
 ) -> DataFrame:
     """Returns `df` with a column of each row's output, flat, as array<float>. Null features give null.
 
-    It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
+    Several outputs give a struct of such arrays, whose fields are `model.output_names`. It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
     """
     roles = Selection(features_col, None, None, input_shape).roles_in(df)
     if output_col.lower() in map(str.lower, df.columns):
@@ -50,7 +50,9 @@ def predict(
     ship_distnn(df.sparkSession, check=False)
     steps = list(model.predict_transform if transform is None else transform)
     score = functools.partial(_score, pack(model, steps), roles)
-    return with_scores(df, columns_of(df, roles.names), score, T.StructField(output_col, T.ArrayType(T.FloatType())))
+    floats = T.ArrayType(T.FloatType())
+    kind = T.StructType([T.StructField(name, floats) for name in model.output_names]) if model.output_names else floats
+    return with_scores(df, columns_of(df, roles.names), score, T.StructField(output_col, kind))
 
 
 def with_scores(
@@ -120,6 +122,13 @@ def _score(package: bytes, roles: ColumnRoles, arrays: Sequence[pa.Array]) -> pa
     columns = dict(zip(roles.names, (table.filter(present) if absent.any() else table).columns))
     with unpacked(package) as (model, transform):
         outputs = predict_columns(model, columns, roles.features, transform)
+    if not model.output_names:
+        return _as_lists(outputs, absent)
+    fields = [_as_lists(each, absent) for each in outputs]
+    return pa.StructArray.from_arrays(fields, list(model.output_names), mask=pa.array(absent))
+
+
+def _as_lists(outputs: np.ndarray, absent: np.ndarray) -> pa.Array:
     is_ragged, sizes = outputs.dtype == object, np.zeros(len(absent), np.int64)
     sizes[~absent] = list(map(len, outputs)) if is_ragged else outputs.shape[1]
     values = pa.array(np.concatenate(outputs) if is_ragged else outputs.ravel())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import select
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from numbers import Real
 from typing import Any
@@ -21,7 +21,7 @@ from distnn.data.batch import Transform
 from distnn.data.predict import predict_arrays
 from distnn.data.readers import InputShape
 from distnn.exchange import DropRule, SumSpec
-from distnn.metrics import Metric
+from distnn.metrics import Metrics
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
@@ -61,7 +61,7 @@ class SparkTrainer(BaseTrainer):
         batch_size: int = 128,
         replicas: int | None = None,
         seed: int = 0,
-        metrics: Sequence[str | Metric] = (),
+        metrics: Metrics | Mapping[int, Metrics] = (),
         transform: Sequence[Transform] | None = None,
         augment: Sequence[Transform] = (),
         clip_grad_norm: float | None = None,

@@ -6,6 +6,7 @@ padding it ignores, whether it gives logits, and whether its loss couples the ro
 
 import contextlib
 import copy
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from distnn.autodiff.field import DifferentiableField, consumers, no_gradient, strict_gradients
+from distnn.autodiff.field import DifferentiableField, ShapeError, consumers, no_gradient, strict_gradients
 from distnn.callbacks import Callback, EarlyStopping
 from distnn.data.batch import MiniBatch, Transform, apply_transforms
 from distnn.data.columns import LABEL_PADDING, Column
@@ -27,12 +28,13 @@ from distnn.metrics import Metric
 from distnn.metrics.classes import ClassMetric
 from distnn.nn.loss import Loss, are_probabilities
 from distnn.nn.module import Module, changed_in_forward
+from distnn.nn.predicting import names_of_outputs
 from distnn.nn.random import drawing_from
 from distnn.pytorch import REENTRANT_FIX
 from distnn.pytorch.converted import ConvertedLayer
 from distnn.pytorch.module import TorchModule
 from distnn.train.config import Recipe
-from distnn.train.replica import Blueprint, first_field, first_output
+from distnn.train.replica import Blueprint, first_output, output_arrays, output_fields
 from distnn.train.run import record_names
 from distnn.train.state import checksum
 
@@ -53,6 +55,7 @@ class DryRun:
         self.rows = np.arange(len(summary.first_rows))
         self.replica = blueprint.make_replica(weights, recipe.loss)
         self.model = self.replica.model
+        self.output_names: tuple[str, ...] = ()
         self.layers: list[Any] = []  # Includes PyTorch's layers.
         for layer in self.model.modules():
             self.layers += [layer, *layer.module.modules()] if isinstance(layer, TorchModule) else [layer]
@@ -145,8 +148,15 @@ def _check_and_compute_loss(dry_run: DryRun) -> DifferentiableField:
     with drawing_from(recipe.seed), strict_gradients():
         total, _ = recipe.loss.total(output, *batch.labels, weights=batch.weights)
     for metric in recipe.metrics:
-        metric.observe(values, batch.labels, batch.weights)
-    dry_run.recipe = replace(dry_run.recipe, metrics=_configure_metrics(dry_run, values))
+        try:
+            metric.observe(output_arrays(output), batch.labels, batch.weights)
+        except ShapeError as error:
+            hint = " To measure other outputs than the first, write metrics={0: ..., 1: ...}." * (
+                len(output_fields(output)) > 1
+            )
+            raise ShapeError(f"{error}{hint}") from None
+    dry_run.output_names = names_of_outputs(output)
+    dry_run.recipe = replace(dry_run.recipe, metrics=_configure_metrics(dry_run, output_arrays(output)))
     return total
 
 
@@ -235,16 +245,19 @@ def _model_mixes_rows(dry_run: DryRun) -> bool:
     return len(output(1, 1)) == 2  # Otherwise axis 0 is not the batch axis, and had four entries by chance.
 
 
-def _configure_metrics(dry_run: DryRun, values: Array) -> list[Metric]:
-    """Returns the recipe's metrics, told whether the model gives logits. `values` are some of its outputs."""
-    metrics = dry_run.recipe.metrics
-    if not any(isinstance(metric, ClassMetric) for metric in metrics):
-        return metrics
-    takes_logits = not (are_distributions(values) or _ends_in_sigmoid(dry_run)) and _loss_takes_logits(dry_run)
-    metrics = [copy.copy(metric) if isinstance(metric, ClassMetric) else metric for metric in metrics]
+def _configure_metrics(dry_run: DryRun, outputs: list[Array]) -> list[Metric]:
+    """Returns the recipe's metrics, told whether the model gives logits. `outputs` are those of some rows."""
+
+    @functools.cache
+    def gives_logits(place: int) -> bool:
+        return not (are_distributions(outputs[place]) or _ends_in_sigmoid(dry_run)) and _loss_takes_logits(
+            dry_run, place
+        )
+
+    metrics = [copy.copy(metric) if isinstance(metric, ClassMetric) else metric for metric in dry_run.recipe.metrics]
     for metric in metrics:
         if isinstance(metric, ClassMetric):
-            metric._takes_logits = takes_logits
+            metric._takes_logits = gives_logits(metric._place)
     return metrics
 
 
@@ -265,18 +278,18 @@ def _kind(layer: Any) -> str:
     return layer.kind if isinstance(layer, ConvertedLayer) else type(layer).__name__
 
 
-def _loss_takes_logits(dry_run: DryRun) -> bool:
-    """Returns whether the loss reads outputs as logits.
+def _loss_takes_logits(dry_run: DryRun, place: int) -> bool:
+    """Returns whether the loss reads the output at `place` as logits.
 
     Such a loss keeps falling as a wrong class's score goes below 0, and then levels off. A probability ends at 0.
     """
     batch = dry_run.inputs([0, 0])
     output = dry_run.output(batch)
-    field, shape = first_field(output), first_output(output).shape
+    field, shape = output_fields(output)[place], output_arrays(output)[place].shape
     has_classes = shape[1:2] > (1,)
 
     def loss(label: int, wrong: float) -> float:
-        scores, labels = np.full(shape, wrong, np.float32), np.full_like(batch.labels[0], label)
+        scores, labels = np.full(shape, wrong, np.float32), np.full_like(batch.labels[place], label)
         if has_classes:
             scores[:, label] = 0.9
             if are_probabilities(labels.shape, shape):
@@ -286,7 +299,10 @@ def _loss_takes_logits(dry_run: DryRun) -> bool:
             field.tensor = field.tensor.new_tensor(scores)
         try:
             with np.errstate(all="ignore"):
-                return dry_run.loss(output, replace(batch, labels=(labels, *batch.labels[1:]), weights=None))
+                return dry_run.loss(
+                    output,
+                    replace(batch, labels=(*batch.labels[:place], labels, *batch.labels[place + 1 :]), weights=None),
+                )
         except Exception:  # For example, PyTorch's BCELoss refuses a negative probability.
             return np.nan
 
@@ -388,7 +404,9 @@ def _results(dry_run: DryRun, batch: MiniBatch, draw: int = 0) -> dict[str, Any]
     values = first_output(output)
     results = {_OUTPUT: values[:1], "the loss": dry_run.loss(output, batch, draw)}
     for metric in itertools.filterfalse(_is_stock, dry_run.recipe.metrics):
-        results[f"the metric {metric.name!r}"] = metric.value(metric.observe(values, batch.labels, batch.weights))
+        results[f"the metric {metric.name!r}"] = metric.value(
+            metric.observe(output_arrays(output), batch.labels, batch.weights)
+        )
     return results
 
 

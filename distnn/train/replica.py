@@ -73,12 +73,12 @@ class Replica:
         """Returns the latest gradient of each sparse table."""
         return [table.touched for table in self._tables]
 
-    def evaluate(self, batch: MiniBatch) -> tuple[Array, float, float]:
-        """Returns the first output in evaluation mode, the summed loss and its weight."""
+    def evaluate(self, batch: MiniBatch) -> tuple[list[Array], float, float]:
+        """Returns the outputs in evaluation mode, the summed loss and its weight."""
         with no_gradient():
             output = self.infer(batch)
             total, weight = self._loss.total(output, *batch.labels, weights=batch.weights)
-        return first_output(output), total.forward.item(), weight
+        return output_arrays(output), total.forward.item(), weight
 
     def infer(self, batch: MiniBatch) -> Any:
         if self.model.training:
@@ -94,14 +94,19 @@ class Replica:
 
 
 def first_output(output: Any) -> Array:
-    """Returns the output that labels are checked against and metrics are computed from."""
-    return np.atleast_1d(np.asarray(first_field(output)))
+    """Returns the output that labels are checked against."""
+    return np.atleast_1d(np.asarray(output_fields(output)[0]))
 
 
-def first_field(output: Any) -> Any:
-    if isinstance(output, dict):
-        output = list(output.values())
-    return output[0] if isinstance(output, tuple | list) else output
+def output_arrays(output: Any) -> list[Any]:
+    """Returns the outputs as metrics take them. One that is itself a tuple, such as a state, stays as it is."""
+    return [np.atleast_1d(np.asarray(each)) if hasattr(each, "shape") else each for each in output_fields(output)]
+
+
+def output_fields(output: Any) -> list[Any]:
+    return list(
+        output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else [output]
+    )
 
 
 @dataclass(frozen=True)

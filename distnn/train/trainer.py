@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from distnn.data.shards import Shard
 from distnn.data.summary import Summary, with_repeats
 from distnn.exchange import LocalSum
 from distnn.kernels.memory import Array
-from distnn.metrics import Metric, resolve_metrics
+from distnn.metrics import Metrics, resolve_metrics
 from distnn.nn.loss import Loss
 from distnn.nn.module import Module
 from distnn.optim.optimizer import Optimizer
@@ -83,7 +83,7 @@ class BaseTrainer:
         batch_size: int = 128,
         replicas: int | None = None,
         seed: int = 0,
-        metrics: Sequence[str | Metric] = (),
+        metrics: Metrics | Mapping[int, Metrics] = (),
         transform: Sequence[Transform] | None = None,
         augment: Sequence[Transform] = (),
         clip_grad_norm: float | None = None,
@@ -230,6 +230,8 @@ class BaseTrainer:
             snapshot = self._adapt_to_rows(self._last_fit, start, identity)
         code = fingerprint.recipe_code(self.model, recipe) if checkpoints else {}
         dry_run = try_training_rows(start.blueprint, snapshot.weights, recipe, training)
+        if len(dry_run.output_names) != len(self.model.output_names):
+            self.model.output_names = dry_run.output_names
         if checkpoints:
             identity |= self._check_code(start, checkpoints, code, dry_run)
         recipe = dry_run.recipe

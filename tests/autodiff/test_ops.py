@@ -359,6 +359,7 @@ X = constant(np.ones((2, 3)))
         (lambda: autodiff.stack([X, X.T]), ShapeError, "equal shapes"),
         (lambda: autodiff.cat(X, X), ValueError, "a list"),
         (lambda: X + "1", TypeError, "holds numbers"),
+        (lambda: X.sum().backward(), TypeError, "activate_sgd"),
         (lambda: X.expand(3, 3), ShapeError, r"\(2, 3\) to \(3, 3\)"),
         (lambda: X.split([1, 1], 1), ShapeError, r"sizes \[1, 1\]"),
         (lambda: autodiff.einsum("ii", X), ShapeError, "a label of its own"),

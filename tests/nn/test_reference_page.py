@@ -21,7 +21,7 @@ def test_the_examples_work():
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), page)
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
     assert page["Gate"](3).predict(x).shape == (2, 3)
-    check_derivatives(page["cumsum"], x)
+    check_derivatives(page["running_sum"], x)
     check_derivatives(page["pinball"], x, 5 - x)
     weights = np.zeros(2, np.float32)
     updater = page["SignMomentum"](page["InverseRoot"](1.0)).bind([("w", 2)])

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import distnn
 from distnn import Trainer, nn, optim
 from distnn.callbacks import EarlyStopping
 from distnn.interop import TorchModule
-from distnn.pytorch.devices import gpu_index
+from distnn.pytorch.devices import choose_device, gpu_index
 from distnn.pytorch.module import free_gpu_memory
 from distnn.pytorch.op import running_on
 from distnn.train import trainer as trainer_module
@@ -322,10 +323,26 @@ def test_its_file_holds_weights_for_the_callers_module(tmp_path):
         distnn.save(nn.Sequential(model), tmp_path / "nested")
 
 
-@pytest.mark.parametrize(("visible", "address", "index"), [("", "2", 2), ("2,3", "3", 1), ("GPU-a,GPU-b", "GPU-b", 1)])
+@pytest.mark.parametrize(
+    ("visible", "address", "index"),
+    [("", "2", 2), ("2,3", "3", 1), ("1,2", "0", 0), ("1,2", "1", 1), ("GPU-a,GPU-b", "GPU-b", 1)],
+)
 def test_sparks_address_becomes_cudas_index(monkeypatch, visible, address, index):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert gpu_index(address) == index
+
+
+def test_parameters_are_aligned_on_a_device():
+    blueprint, weights = Blueprint.of(TorchModule(tnn.Linear(13, 50), device="cpu:0"))
+    replica = blueprint.make_replica(weights, nn.MSELoss(), blueprint.upload(weights))
+    assert [tensor.data_ptr() % 16 for tensor in replica.model.module.parameters()] == [0, 0]
+
+
+def test_a_task_says_why_it_leaves_a_gpu_alone(monkeypatch, caplog):
+    monkeypatch.setattr("pyspark.TaskContext.get", lambda: SimpleNamespace(resources=dict))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert choose_device("auto") == "cpu"
+    assert "device='cuda'" in caplog.text
 
 
 @pytest.mark.parametrize(

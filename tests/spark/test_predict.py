@@ -9,7 +9,7 @@ from pyspark.errors import PythonException
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
-from distnn import data, nn
+from distnn import Trainer, data, nn, optim
 from distnn.nn.random import manual_seed
 from distnn.spark import predict as scoring
 from distnn.spark.predict import predict
@@ -119,3 +119,27 @@ def test_faults_that_need_no_job(spark, model):
         predict(frame(spark), model, "x")
     with pytest.raises(ValueError, match="already has a column 'prediction'"):
         predict(frame(spark).withColumn("Prediction", F.lit(0)), model)
+
+
+def test_several_outputs_have_their_own_metrics_and_give_a_struct(spark):
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kind, self.size = nn.Linear(3, 1), nn.Linear(3, 2)
+
+        def forward(self, x):
+            return {"size": self.size(x), "kind": self.kind(x)}
+
+    def loss(output, size, kind):
+        return nn.MSELoss()(output["size"], size) + nn.BCEWithLogitsLoss()(output["kind"], kind)
+
+    x, model = np.random.default_rng(0).standard_normal((50, 3), np.float32), TwoHeads()
+    rows = x, (x[:, 1:], (x[:, 0] > 0).astype(np.float32))
+    trainer = Trainer(model, loss, optim.Adam(0.02), metrics={0: "mae", 1: ["accuracy"]}, replicas=1)
+    trainer.fit(rows, epochs=3)
+    (size, kind), scores = model.predict(x), trainer.evaluate(rows)
+    assert scores["mae"] == pytest.approx(np.abs(size - x[:, 1:]).mean())
+    assert scores["accuracy_1"] == np.mean((kind[:, 0] > 0) == (x[:, 0] > 0))
+    frame = spark.createDataFrame([(x[0].tolist(),), (None,)], "features array<float>")
+    first, null = predict(frame, model).collect()
+    assert (first.prediction.asDict(), null.prediction) == ({"size": size[0].tolist(), "kind": kind[0].tolist()}, None)

@@ -15,8 +15,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from inspect import currentframe, signature
-from itertools import takewhile
 from io import StringIO
+from itertools import takewhile
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch

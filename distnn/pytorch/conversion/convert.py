@@ -11,6 +11,7 @@ from distnn.autodiff.field import Parameter
 from distnn.autodiff.ops.indexing import SparseParameter
 from distnn.kernels.memory import FLOAT, arranged
 from distnn.nn.flat import weight_order
+from distnn.nn.predicting import names_of_outputs
 from distnn.pytorch.conversion.builder import type_name
 from distnn.pytorch.conversion.capture import capture, place_of_error
 from distnn.pytorch.conversion.check import compare, of_pytorch
@@ -71,7 +72,8 @@ def _converted(example: Example, jitters: bool, every_axis: bool) -> ConvertedMo
     program: dict[str, Any] = {}
     constants, sparse, shapes = [], set(), []  # type: ignore[var-annotated]
     for mode, training in _MODES.items():
-        translation = Translation(example.module, capture(example, training, every_axis), training, constants)
+        captured = capture(example, training, every_axis)
+        translation = Translation(example.module, captured, training, constants)
         if lacking := [op for op, *_ in translation.graph[0] if op not in OPS]:
             raise Refusal(f"distnn lacks the op {lacking[0]}")
         sizes = Sizes(translation.metas, example.names)
@@ -107,7 +109,7 @@ def _converted(example: Example, jitters: bool, every_axis: bool) -> ConvertedMo
         if not (_takes(build(), single := _cropped(batch, axes, 1)) and _agrees(build(), example, single)):
             program["inputs"] = json.loads(before)
     model = build()
-    model.training = example.module.training
+    model.training, model.output_names = example.module.training, names_of_outputs(captured.outputs)
     return model
 
 
