@@ -1,6 +1,7 @@
 """Whole training steps on one core, beside PyTorch's fastest mode.
 
-`--models converted` takes the PyTorch models of `torch_families` through `from_torch`, and ends with the geometric mean.
+`--models converted` takes the PyTorch models of `torch_families` through `from_torch`, and ends with the geometric
+mean.
 """
 
 import argparse

@@ -110,8 +110,8 @@ def _term_of(x: Any, shape: Shape, dtype: np.dtype, defers: bool) -> _Term:
         return _Term(
             None, (), None, np.array(x, dtype) if defers else np.asarray(x, dtype)
         )  # The caller may change it.
-    if defers and is_open(x, _Chain) and x.shape == shape and not x.term.is_fused and x.term.ops < _MAX_OPS:  # type: ignore[attr-defined]
-        return x.term  # type: ignore[attr-defined]
+    if defers and is_open(x, _Chain) and x.shape == shape and not x.term.is_fused and x.term.ops < _MAX_OPS:
+        return x.term
     array = x.forward
     if array.dtype.kind != "f":
         return _Term(None, (), None, unrepeated(array).astype(dtype))
@@ -206,7 +206,8 @@ def _gradient_program(
             for operand, share in zip(operands, shares):
                 if share is not None:
                     gradients[operand] = gradients[operand] + share if operand in gradients else share
-    outputs, sources = [], []
+    outputs: list[Expression] = []
+    sources = []
     for place, passes in zip(wanted, may_pass):
         share = gradients.get(-1 - place) or Expression(COPY, 0.0)
         sources.append(-1 if share is gradient and passes else len(outputs))

@@ -109,7 +109,8 @@ class Rectified(Deferred):
     def __init__(self, x: Product, unfused: Compute) -> None:
         self._product: Any = x.compute
         self._source, self._unfused = weakref.ref(x), unfused
-        product, held = self._product, self._source
+        product: Any = x.compute
+        held = self._source
         super().__init__(x.shape, lambda: product(relu=True) if held() is None else unfused(held()), x.needs_gradient)
 
     def take(self, result: DifferentiableField) -> None:

@@ -38,7 +38,7 @@ def predict_arrays(model: Module, features: Any, input_shape: InputShape, transf
 def predict_columns(
     model: Module, columns: Columns, features: Sequence[Feature], transform: Sequence[Transform]
 ) -> Any:
-    """Returns each row's outputs, flat, or a tuple of those. If their sizes differ, a result has an object for each row."""
+    """Returns each row's outputs, flat, or a tuple of those. Rows of different sizes are objects."""
 
     def inputs(chunk: Columns) -> tuple[Any, ...]:
         arrays = tuple(as_input(feature.read(chunk)) for feature in features)
@@ -70,8 +70,8 @@ def predict_encoded(
         outputs = model._predict(encode({name: array[rows] for name, array in columns.items()}), (), batch_size)
         if (found := len(outputs) if isinstance(outputs, tuple) else 0) != count:
             raise ValueError(
-                f"The model returns {found or 1} outputs, but {count or 1} were expected. Return one, or cat them. For a "
-                "struct column from `predict`, set model.output_names to a name for each."
+                f"The model returns {found or 1} outputs, but {count or 1} were expected. Return one, or cat them. "
+                "For a struct column from `predict`, set model.output_names to a name for each."
             )
         matrices = tuple(flat(each).astype(np.float32, copy=False) for each in (outputs if count else [outputs]))
         return matrices if count else matrices[0]

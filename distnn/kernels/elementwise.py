@@ -1,7 +1,8 @@
 """Runs element-wise programs, copies and sums, on arrays that broadcast and that differ in memory order.
 
-One kernel serves them all, so a new model compiles nothing. It walks the result in tiles that fit the first-level cache,
-and takes three steps on each: it fetches the inputs, runs the program's instructions, and stores or sums the outputs.
+One kernel serves them all, so a new model compiles nothing. It walks the result in tiles that fit the first-level
+cache, and takes three steps on each: it fetches the inputs, runs the program's instructions, and stores or sums the
+outputs.
 """
 
 import functools
@@ -40,7 +41,7 @@ _UNREAD, _STORED = -1, -2  # What the kernel does with an array. Any other role 
 
 _A, _B = Expression(), Expression()
 _COPY = Program([_A], [_A])
-_ARITHMETIC = {
+_ARITHMETIC: dict[np.ufunc, Program] = {
     function: Program([_A, _B], [Expression(instruction, _A, _B)])
     for function, instruction in {np.add: ADD, np.subtract: SUBTRACT, np.multiply: MULTIPLY, np.divide: DIVIDE}.items()
 }
@@ -207,7 +208,7 @@ def _plan_copy(array: Layout, out: Layout) -> _Plan | None:
 
 
 def _tiled(program: Program, order: Order, loops: list[Loop], sums: list[int]) -> _Plan:
-    """Picks a tile's two loops and its size. `sums` has the size of each output that is summed, and 0 for the others."""
+    """Picks a tile's loops and size. `sums` has the size of each output that is summed, and 0 for the others."""
     once, first = (1,) + (0,) * program.arrays, 1 + program.inputs
     summed = [loop for loop in loops if 0 in loop[first:]]
     if len(summed) == len(sums) == 1:

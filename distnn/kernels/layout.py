@@ -49,7 +49,7 @@ def in_order(array: Array, order: Order) -> Array:
 
 
 def reshaped(array: Array, shape: tuple[int, ...], order: Order | None = None) -> Array:
-    """Returns `array.reshape(shape)`. If that cannot be a view, it first copies to `order`, or to the nearest that can."""
+    """Returns `array.reshape(shape)`. If that cannot be a view, it first copies to `order`, or to a near one."""
     if array.flags.c_contiguous or _can_view(array.shape, array.strides, shape):
         return array.reshape(shape)
     return in_order(array, order or _order_to_view(array.shape, array.strides, shape)).reshape(shape)

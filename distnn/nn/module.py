@@ -63,7 +63,7 @@ class Module:
 
     @property
     def output_names(self) -> Sequence[str]:
-        """The fields of the struct column that scoring a DataFrame gives, if there are several outputs. A fit sets them."""
+        """The fields of the struct that several outputs give in a DataFrame. A fit sets them."""
         return self._output_names
 
     @output_names.setter

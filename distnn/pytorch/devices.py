@@ -51,8 +51,8 @@ def gpu_index(address: str) -> int:
 @functools.cache
 def _announce_unassigned() -> None:
     logger.warning(
-        "This host has a GPU, but Spark assigned none to the task, and it may be another job's. So the TorchModule runs "
-        "on the CPU. To take the GPU all the same, as in local mode, pass device='cuda'."
+        "This host has a GPU, but Spark assigned none to the task, and it may be another job's. So the TorchModule "
+        "runs on the CPU. To take the GPU all the same, as in local mode, pass device='cuda'."
     )
 
 

@@ -2,8 +2,8 @@
 
 A graph's values are numbered: its inputs, and then each call's results. A call is `[op, arguments, options, count]`,
 where `count` is the number of results of an op that returns a tuple, and otherwise null. An argument is a JSON value,
-`{"value": number}`, or a slice or tuple as `{"slice": [...]}` or `{"tuple": [...]}`. Model files hold graphs, so an op's
-name and arguments must keep their meaning.
+`{"value": number}`, or a slice or tuple as `{"slice": [...]}` or `{"tuple": [...]}`. Model files hold graphs, so an
+op's name and arguments must keep their meaning.
 """
 
 from __future__ import annotations
@@ -33,7 +33,8 @@ Ops = Mapping[str, Callable[..., Any]]
 
 
 def _batch_norm(x: Any, mean: Any, variance: Any, *settings: Any) -> DifferentiableField:
-    return functional.batch_norm(x, *(None if each is None else each.forward for each in (mean, variance)), *settings)
+    mean, variance = (None if each is None else each.forward for each in (mean, variance))
+    return functional.batch_norm(x, mean, variance, *settings)
 
 
 def _full(shape: Sequence[int], value: Any, dtype: str) -> DifferentiableField:

@@ -42,7 +42,8 @@ def predict(
 ) -> DataFrame:
     """Returns `df` with a column of each row's output, flat, as array<float>. Null features give null.
 
-    Several outputs give a struct of such arrays, whose fields are `model.output_names`. It starts no job, works on streams and over Spark Connect, and uses the weights as they are at this call.
+    Several outputs give a struct of such arrays, whose fields are `model.output_names`. It starts no job, works on
+    streams and over Spark Connect, and uses the weights as they are at this call.
     """
     roles = Selection(features_col, None, None, input_shape).roles_in(df)
     if output_col.lower() in map(str.lower, df.columns):

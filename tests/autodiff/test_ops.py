@@ -186,7 +186,7 @@ CASES = [
         (4, 2),
         (2,),
     ),
-    ("scatter", lambda m, a, b: a.scatter(1, m.array(IDS[1:]), b), (2, 4), (2, 3)),
+    ("scatter", lambda m, a, b: a.scatter(1, m.array(IDS[1:]), b), (2, 4), (1, 3)),
     ("scatter_add", lambda m, a, b: a.scatter_add(1, m.array(IDS), b), (2, 4), (2, 3)),
     ("one_hot", lambda m, a: m.one_hot(m.array(IDS), 5) * a, (5,)),
     ("tril", lambda m, a: a.tril(1), IMAGES),

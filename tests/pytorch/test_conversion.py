@@ -153,7 +153,8 @@ def test_it_loads_trains_and_scores_without_pytorch(small, tmp_path):
 import sys; sys.modules["torch"] = None
 import distnn, numpy as np
 model, rows = distnn.load("model"), tuple(np.load("rows.npz").values())
-distnn.Trainer(model, distnn.nn.CrossEntropyLoss(), distnn.optim.Adam(0.02), batch_size=32, replicas=2).fit(rows, epochs=4)
+loss, optimizer = distnn.nn.CrossEntropyLoss(), distnn.optim.Adam(0.02)
+distnn.Trainer(model, loss, optimizer, batch_size=32, replicas=2).fit(rows, epochs=4)
 np.save("scores.npy", model.predict(rows[0]))
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

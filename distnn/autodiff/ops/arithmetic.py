@@ -215,7 +215,7 @@ def abs(x: Operand, /) -> DifferentiableField:
 
 
 def clamp(x: Operand, /, min: Operand | None = None, max: Operand | None = None) -> DifferentiableField:
-    """Limits `x` to [min, max]. Gradient passes where `x` was within the bounds, and else to a bound that is a field."""
+    """Limits `x` to [min, max]. Gradient passes to `x` within the bounds, and else to a bound that is a field."""
     if min is None and max is None:
         raise ValueError("clamp needs a min, a max, or both.")
     if not (isinstance(min, DifferentiableField) or isinstance(max, DifferentiableField)):

@@ -1,4 +1,4 @@
-"""Attention as one op, and as the two that give its weights too. Their inputs have the shape (N, heads, positions, features).
+"""Attention as one op, and as the two that give its weights too. Their inputs are (N, heads, positions, features).
 
 In memory the query axis is innermost, which is how dense layers leave it. Each query then has one SIMD lane, which sums
 over the keys in order, so masked keys at the end of a sequence do not change the rounding.

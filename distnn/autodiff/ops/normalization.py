@@ -44,7 +44,8 @@ def batch_norm(
         merged = x.flatten(2, -2)
         return batch_norm(merged, running_mean, running_var, w, b, training, momentum, eps).reshape(shape)
     uses_batch = running_mean is None or running_var is None or (training and count > 1)
-    folds = not (uses_batch or recording.enabled) and is_open(x, Convolved) and x.compute  # type: ignore[attr-defined]
+    # In inference, a convolution that is yet to run takes the scale and the shift into its weights.
+    folds: Any = not (uses_batch or recording.enabled) and is_open(x, Convolved) and x.compute
     images = None if folds else _as_images(x.forward)
     if not uses_batch:
         mean, variance = np.array([running_mean, running_var], np.float64)

@@ -35,8 +35,9 @@ def recurrent(
 ) -> tuple[DifferentiableField, ...]:
     """Returns the outputs (T, N, units) for `x` (T, N, features), then each part of the final state, (N, units).
 
-    `state` is (h, c) for an "lstm" and (h,) for a "gru" or a plain "tanh" or "relu" cell, and defaults to zeros. A row ends after its entry in
-    `lengths`: its later outputs are zeros, its final state is taken there, and `reverse` starts from there.
+    `state` is (h, c) for an "lstm" and (h,) for a "gru" or a plain "tanh" or "relu" cell, and defaults to zeros. A row
+    ends after its entry in `lengths`: its later outputs are zeros, its final state is taken there, and `reverse` starts
+    from there.
     """
     x, units, parts = as_field(x), weight_hh.shape[-1], STATES[cell]
     (steps, rows, features), width = x.shape, GATES[cell] * units

@@ -1,8 +1,8 @@
 """Attention in one kernel each way, which never stores the weights. Arrays are (N, heads, positions, features).
 
 It takes a panel of one head's queries at a time, one in each lane, so their scores stay in cache and masked keys at the
-end of a sequence do not change the rounding. The backward pass computes the weights again. A causal panel skips the keys
-that it cannot see. A name that starts with `d_` is a gradient.
+end of a sequence do not change the rounding. The backward pass computes the weights again. A causal panel skips the
+keys that it cannot see. A name that starts with `d_` is a gradient.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Converts a PyTorch module to distnn's ops. `capture` exports it, `translation` and `aten` rewrite it, `check` compares."""
+"""Converts a PyTorch module to distnn's ops. `convert` lists the steps."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Translates PyTorch's ops, which are called ATen ops, to distnn's. An op that is not here may still decompose into these.
+"""Translates PyTorch's ATen ops to distnn's. An op that is not here may still decompose into these.
 
-A translation takes the graph `g`, and the op's arguments in the order of its schema. It may leave out the last ones, and is
-then used only where they have their defaults. `g.result` has the shape and type of what the op returns.
+A translation takes the graph `g`, and the op's arguments in the order of its schema. It may leave out the last ones,
+and is then used only where they have their defaults. `g.result` has the shape and type of what the op returns.
 """
 
 from collections.abc import Callable

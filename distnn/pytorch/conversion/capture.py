@@ -12,7 +12,7 @@ import os
 import random
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from inspect import currentframe, signature
 from io import StringIO
@@ -27,13 +27,13 @@ import torch.nn.functional as F
 from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
-import distnn
+from distnn import version
 from distnn.pytorch.conversion.example import Example, Refusal, tensors_in
 
 PREFIX = "module."  # Of the exported names of the module's weights.
 _ROWS = 3  # Export takes a size of 0 or 1 as fixed.
 _MAX_ASSUMPTIONS, _MAX_TEXT = 100, 200  # Export takes minutes to reason about more sizes, or longer formulas.
-_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, distnn))
+_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, version))
 _CELLS = {torch.lstm: "lstm", torch.gru: "gru", torch.rnn_tanh: "tanh", torch.rnn_relu: "relu"}
 
 
@@ -44,7 +44,8 @@ class Captured(NamedTuple):
 
 def capture(example: Example, training: bool, every_axis: bool) -> Captured:
     """Exports the module for any batch size. With `every_axis`, other sizes vary too where the module lets them."""
-    tensors, whole = tuple(example.with_rows(_ROWS)), _Flattened(example)
+    outputs: list[Any] = []
+    tensors, whole = tuple(example.with_rows(_ROWS)), _Flattened(example, outputs.append)
     axes = [range(each.ndim if every_axis else is_batched) for each, is_batched in zip(tensors, example.is_batched)]
     with example.in_mode(training), _capturing():
         try:
@@ -54,7 +55,7 @@ def capture(example: Example, training: bool, every_axis: bool) -> Captured:
             raise
         except Exception as error:
             raise Refusal(_explained(error)) from error
-    return Captured(program, whole.results[0])
+    return Captured(program, outputs[0])
 
 
 def place_of(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -73,18 +74,14 @@ def place_of_error(error: Exception) -> str:
 def _explained(error: Exception) -> str:
     place = place_of_error(error)
     if "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__:
-        return f"its control flow depends on a tensor's values{place}, as with `if`, `bool` or `item`. `torch.where` converts"
+        return f"its control flow depends on a tensor's values{place}. In place of an `if`, `torch.where` converts"
     return f"PyTorch cannot export it{place}: {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
 
 
 class _Flattened(torch.nn.Module):
-    def __init__(self, example: Example) -> None:
+    def __init__(self, example: Example, keep: Callable[[Any], None]) -> None:
         super().__init__()
-        self.module, results = example.module, []
-        self._call, self._keep = example.call, results.append  # Export would undo a change to an attribute.
-        self._results = lambda: results
-
-    results = property(lambda self: self._results())
+        self.module, self._call, self._keep = example.module, example.call, keep
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         before = _random_states()
@@ -213,7 +210,7 @@ def _leading_part(table: torch.Tensor, key: Any) -> torch.Tensor | None:
 
 
 def _attention_by_rows(given: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Computes `MultiheadAttention` with the batch axis first. PyTorch's own joins it to the heads, which costs copies."""
+    """Computes `MultiheadAttention` with the batch axis first. PyTorch's joins it to the heads, at a cost."""
     inputs = [each.transpose(0, 1) for each in (given.query, given.key, given.value)]
     if given.query is given.key is given.value and not given.use_separate_proj_weight:
         projected = F.linear(inputs[0], given.in_proj_weight, given.in_proj_bias).chunk(3, 2)

@@ -17,7 +17,7 @@ from distnn.kernels.memory import FLOAT, Array
 from distnn.nn.flat import copy_structure
 from distnn.pytorch.conversion.example import Example, Refusal, tensors_in
 from distnn.pytorch.converted import ConvertedModule
-from distnn.pytorch.graph import OPS
+from distnn.pytorch.graph import OPS, Ops
 
 _TOLERANCE = 1e-3  # Of an array's norm.
 _NUDGE, _NUDGES, _MARGIN = 1e-6, 2, 10
@@ -33,7 +33,7 @@ def _normal(shape: Sequence[int], seed: int = 0) -> Array:
     return np.asarray(np.random.default_rng(seed).standard_normal(shape, FLOAT))
 
 
-_STEADY_OPS = {
+_STEADY_OPS: Ops = {
     **OPS,
     "uniform": lambda shape: as_field(_uniform(shape)),
     "normal": lambda shape: as_field(_normal(shape)),
@@ -65,8 +65,8 @@ def compare(
     case = f"in {'training' if training else 'evaluation'} mode, on {' and '.join(str(tuple(x.shape)) for x in batch)}"
     try:
         ours = _of_model(model, batch, training, gradients)
-    except (ValueError, TypeError, IndexError) as error:
-        raise Refusal(f"its graph fails {case}: {str(error).rstrip('.')}") from error
+    except (ValueError, TypeError, IndexError) as failure:
+        raise Refusal(f"its graph fails {case}: {str(failure).rstrip('.')}") from failure
     errors = _errors(ours, theirs)
     if all(error <= _TOLERANCE for error in errors.values()):
         return

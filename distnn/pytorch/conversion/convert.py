@@ -52,7 +52,7 @@ def _check_weights(module: torch.nn.Module) -> None:
 
 
 def _tries_itself(example: Example) -> bool:
-    """Runs the module on three rows. Returns whether it also takes them with noise added, as floats that are ids fail."""
+    """Runs the module on three rows. Returns whether they may have noise added, which floats that are ids may not."""
     with contextlib.suppress(Exception):
         if all(
             np.isfinite(each).all() for each in of_pytorch(example, example.with_rows(3, True), False, False).values()
@@ -62,8 +62,8 @@ def _tries_itself(example: Example) -> bool:
         of_pytorch(example, example.with_rows(3), False, False)
     except Exception as error:
         raise ValueError(
-            f"The module itself fails on three rows like the example's{place_of_error(error)}: {str(error).rstrip('.')}. "
-            "The example's first axis must be the batch, and the module must take a batch of any size."
+            f"The module itself fails on three rows like the example's{place_of_error(error)}: "
+            f"{str(error).rstrip('.')}. The example's first axis must be the batch, of any size."
         ) from error
     return False
 
@@ -176,7 +176,7 @@ def _takes(model: ConvertedModule, batch: list[torch.Tensor]) -> bool:
 
 
 def _compare_if_pytorch_runs(model: ConvertedModule, example: Example, batch: list[torch.Tensor]) -> bool:
-    """PyTorch may fail on a batch that the example did not give: `squeeze()` drops one row, or an index is too large."""
+    """PyTorch may fail on a batch of another size: `squeeze()` drops one row, or an index is too large."""
     try:
         compare(model, example, batch, training=False, gradients=False)
     except (RuntimeError, ValueError, IndexError, AssertionError):

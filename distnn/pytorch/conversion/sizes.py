@@ -13,9 +13,9 @@ from distnn.pytorch.conversion.example import Refusal
 class Sizes:
     """`shapes` has each input's sizes, with None where one varies. `conditions` has export's assumptions about those.
 
-    Each is a graph from all the sizes to a truth value, by its text. An earlier one may keep a later from dividing by 0.
-    Export also assumes that a size which varies is 2 or more, so the conditions take smaller ones as 2, and a comparison
-    with PyTorch decides whether those are allowed.
+    Each is a graph from all the sizes to a truth value, by its text. An earlier one may keep a later from dividing by
+    0. Export also assumes that a size which varies is 2 or more, so the conditions take smaller ones as 2, and a
+    comparison with PyTorch decides whether those are allowed.
     """
 
     def __init__(self, metas: list[Any], names: list[str]) -> None:
@@ -59,7 +59,7 @@ def _expression(size: Any) -> Any:
 
 
 def _compares_sizes(condition: Any) -> bool:
-    """Returns whether a condition relates two sizes to each other, as `a <= b` does, and so holds for small ones too."""
+    """Returns whether a condition compares two sizes, as `a <= b` does, and so holds for small ones too."""
     gap = condition.lhs - condition.rhs if condition.is_Relational else sympy.Integer(0)
     return len(sizes := list(gap.free_symbols)) == 2 and (gap + sizes[0] - sizes[1]) * (gap - sizes[0] + sizes[1]) == 0
 

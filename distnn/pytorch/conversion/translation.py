@@ -31,7 +31,7 @@ _MAX_DEPTH = 12  # Of definitions that use other ops' definitions.
 
 
 class Tensor:
-    """One of PyTorch's tensors, whose value may change. If it views a `parent`, `view` makes it from that one's value."""
+    """One of PyTorch's tensors, whose value may change. If it views a `parent`, `view` makes it from that."""
 
     def __init__(
         self, value: Value, parent: Tensor | None = None, view: Callable[[Value], Value] | None = None
@@ -81,7 +81,8 @@ class Translation(Builder):
         self.sparse_tables: set[Any] = set()
         self._training, self._constants, self._grad_enabled = training, constants, True
         self._layers, self._path, self._depth = dict(module.named_modules(remove_duplicate=False)), "", 0
-        self._saved, self._held = module.state_dict(keep_vars=True), {}
+        self._saved = module.state_dict(keep_vars=True)
+        self._held: dict[str, tuple[Tensor, Value]] = {}  # Each weight and buffer, with its first value.
 
         given = iter(map(Value.with_meta, self.inputs[1:], self.metas))
         tensors = [
@@ -154,7 +155,8 @@ class Translation(Builder):
         return tensor
 
     def _interpret(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        known, given = {}, iter(inputs)
+        known: dict[Node, Any] = {}
+        given = iter(inputs)
         for node in module.graph.nodes:
             args, options = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
             if node.op == "output":
@@ -279,8 +281,8 @@ class _Translating(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), options: Any = None) -> Any:
         result = op(*args, **options or {})
         if metas := tensors_in(result):
-            given = replaced((args, options or {}), torch.Tensor, self.tensor_of)
-            tensors = tensors_in(self._translation.translate(op, *given, result), Tensor)
+            args, options = replaced((args, options or {}), torch.Tensor, self.tensor_of)
+            tensors = tensors_in(self._translation.translate(op, args, options, result), Tensor)
             self._tensors |= {id(meta): (tensor, meta) for meta, tensor in zip(metas, tensors)}
         return result
 
