@@ -5,6 +5,7 @@ of its turns. With more processes than cores they queue for the CPU, so read the
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import multiprocessing
 import os
@@ -31,9 +32,12 @@ class Case:
     processes: int = 2
     compression: str | None = None
     delay_ms: float = 0.0  # One way.
+    on_own_hosts: bool = False  # Each task enters a network namespace that `links` has made.
 
     @property
     def steps(self):
+        if self.on_own_hosts:
+            return 15
         return int(np.clip(3e8 / ((self.floats + 50_000 * self.processes) * self.processes), 8, 300))
 
     @property
@@ -43,6 +47,10 @@ class Case:
     @property
     def host(self):
         return NEAR_HOST if self.delay_ms else FAR_HOST
+
+
+def host_address(task):
+    return f"192.0.2.{task + 2}"
 
 
 def add_arguments(parser):
@@ -127,7 +135,12 @@ def _task(case, credentials, pipe, task):
 
 @contextlib.contextmanager
 def _peer(case, credentials, pipe, task):
-    with PeerSum(case.spec, [task], credentials, case.host, case.link == "memory", FAR_HOST) as task_sum:
+    host, bind_host = case.host, FAR_HOST
+    if case.on_own_hosts:
+        host = bind_host = host_address(task)
+        with open(f"/run/netns/host{task}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+    with PeerSum(case.spec, [task], credentials, host, case.link == "memory", bind_host) as task_sum:
         pipe.send(task_sum.address)
         task_sum.join(task, case.processes, pipe.recv())
         yield _adding(task_sum)

@@ -34,12 +34,17 @@ def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
-def build_network():
+def require_own_network():
+    if os.getpid() != 1 or any(Path("/proc/net/route").read_text().splitlines()[1:]):
+        raise SystemExit("This changes the network that it runs in, so start it through scripts/hosts.")
+
+
+def build_network(hosts):
     ip("link set lo up")
     ip("link add switch type bridge")
     ip(f"address add {DRIVER}/24 dev switch")
     ip("link set switch address 02:00:00:00:00:01 up")  # Otherwise it borrows a port's, and changes it with them.
-    for host, address in HOSTS.items():
+    for host, address in hosts.items():
         ip(f"netns add {host}")
         ip(f"link add {host} up master switch type veth peer name eth0 netns {host}")
         for command in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
@@ -130,11 +135,10 @@ def main():
     parser.add_argument("--no-tls", dest="tls", action="store_false", help="send gradients unencrypted")
     parser.add_argument("--timeout", type=int, default=10, help="the fits' timeout, in seconds (default: 10)")
     args = parser.parse_args()
-    if os.getpid() != 1 or any(Path("/proc/net/route").read_text().splitlines()[1:]):
-        parser.error("this changes the network that it runs in, so start it through scripts/hosts")
+    require_own_network()
     logging.basicConfig(format="%(asctime)s %(message)s")
     _, expected = workload.fit(Trainer, EPOCHS)
-    build_network()
+    build_network(HOSTS)
     failed, hosts, link = False, len(HOSTS), "tls" if args.tls else "tcp"
     folder = Path(tempfile.mkdtemp(prefix="distnn-hosts-"))
     print(f"Starting Spark. Its logs are in {folder}.", flush=True)

@@ -32,7 +32,7 @@ from distnn.cluster.protocol import (
 from distnn.cluster.rendezvous import Rendezvous, Server
 from distnn.cluster.worker import Assignment, Unfinished, Work
 from distnn.data.summary import Summary
-from distnn.exchange import Credentials, Listener
+from distnn.exchange import Credentials, Listener, SumSpec
 from distnn.kernels.memory import Array
 from distnn.train.config import Plan, Resources
 from distnn.train.history import Record
@@ -50,7 +50,9 @@ _CALLBACK_S = 0.5  # After this long, a callback may be waiting for a job of its
 _RETURN_S = 3.0  # Tasks get this long to return, as cancelling them kills their warm workers and holds their slots.
 _RESERVES_RETURN_S = 0.5
 _SETTLE_S = 0.2  # Spark takes about half of this to notice that an executor has died.
+_WITNESSES = "driver", "sum", "peers", "task"  # Who is likeliest to have seen a failure's cause.
 _CLEAN_UP_S = 15.0
+_FEW_TASKS, _SMALL_SUM = 4, 2**15  # Up to these tasks and floats in all, the driver adds about as fast as peers.
 _FOLLOW_UP_S = 0.05  # One failure sets off others, and the first to be reported may not be the cause.
 
 
@@ -61,6 +63,13 @@ class ExchangeSettings:
     exchange: str = "driver"
     compression: str | None = None
     drop_percentage: float = 0.0
+
+    def for_launch(self, spec: SumSpec, tasks: int) -> str:
+        """Returns "driver" or "peer". The driver needs no ports on the executors, so "auto" takes it for small sums."""
+        if self.exchange != "auto":
+            return self.exchange
+        is_small = tasks <= _FEW_TASKS and tasks * spec.sent_size <= _SMALL_SUM and not spec.widths
+        return "driver" if is_small or self.drop_percentage else "peer"
 
 
 class Job(Protocol):
@@ -138,7 +147,7 @@ class ConnectedBackend(ABC):
         tasks = max(1, min(self._most_tasks or plan.replicas, plan.replicas, self.slots()))
         spec = sum_spec(plan, blueprint, self.settings.compression, timeout_s)
         rendezvous = self._server.new_launch(timeout_s)
-        assignment = Assignment(rendezvous.info, summaries, tasks, self.settings.exchange, spec)
+        assignment = Assignment(rendezvous.info, summaries, tasks, self.settings.for_launch(spec, tasks), spec)
         work = Work(blueprint, plan, replace(snapshot, callback_states={}), until)
         job = self.submit(assignment, work, lambda: rendezvous.inbox.put((-1, _JobEnded())))
         launch = _Launch(self, assignment, rendezvous, job, [earlier for earlier, _ in self._retired])
@@ -183,7 +192,7 @@ class _Launch:
         self.next_tasks = self._tasks = assignment.tasks
         self.is_stuck = False  # True if some task will not return by itself.
         self._backend, self._spec, self._rendezvous = backend, assignment.spec, rendezvous
-        self._job, self._earlier_jobs = job, earlier
+        self._job, self._earlier_jobs, self._exchange = job, earlier, assignment.exchange
         self._reserving: Job | None = None
         self._received: defaultdict[type, dict[int, Any]] = defaultdict(dict)
         self._is_training = self._said_queued = False
@@ -193,14 +202,14 @@ class _Launch:
         ready = yield from self._receive_all(Ready)
         if sum(len(each.replicas) for each in ready.values()) != work.plan.replicas:
             raise TaskFailure("A task did not get all of its rows.")
-        if self._tasks > 1 and backend.settings.exchange == "driver":
+        if self._tasks > 1 and self._exchange == "driver":
             yield from self._receive_all(Hello)
             rendezvous.aggregate(self._spec, backend.settings.drop_percentage)
         self._is_training = work.plan.has_work(position, work.until)
         if not self._is_training:
             rendezvous.stop_admitting()
         rendezvous.tell(Start(ready[0].address))
-        yield Joined(backend.resources(self._tasks))
+        yield Joined(replace(backend.resources(self._tasks), exchange=self._exchange))
         if self._is_training:
             self._reserving = backend.reserve_slots(rendezvous.info, self._tasks, work.plan.replicas)
 
@@ -329,7 +338,10 @@ class _Launch:
             if isinstance(message, Raised):
                 raise message.error()
         if lost := [message for message in reports if isinstance(message, ConnectionLost)]:
-            cause = min(lost, key=lambda message: ["driver", "sum", "task"].index(message.seen_by))
+            cause = min(lost, key=lambda message: _WITNESSES.index(message.seen_by))
+            if cause.seen_by == "peers" and (settings := self._backend.settings).exchange == "auto":
+                logger.warning("The tasks cannot reach each other, so the driver will sum the gradients.")
+                self._backend.settings = replace(settings, exchange="driver")
             self.is_stuck = cause.timed_out
             raise TaskFailure(cause.text)
         self._result()

@@ -24,6 +24,9 @@ from distnn.train.state import Position
 # A task connects once for control, and once more to the driver's sum. A reserve holds a free slot for the fit.
 Role = Literal["task", "sum", "reserve"]
 
+# Who saw a connection fail. "peers" are tasks that were connecting to each other.
+Witness = Literal["driver", "sum", "peers", "task"]
+
 _MAX_ERROR_CHARACTERS = 20_000
 _ERROR_TYPES: tuple[type[Exception], ...] = (FloatingPointError, ValueError, TypeError, MemoryError, RuntimeError)
 
@@ -111,11 +114,11 @@ class ConnectionLost:
 
     text: str
     timed_out: bool
-    seen_by: Literal["driver", "sum", "task"]
+    seen_by: Witness
 
     @classmethod
-    def of(cls, error: Exception, seen_by: Literal["driver", "sum", "task"]) -> ConnectionLost:
-        return cls(str(error), isinstance(error, ChannelTimeout), seen_by)
+    def of(cls, error: Exception, seen_by: Witness) -> ConnectionLost:
+        return cls(str(error), isinstance(error.__cause__ or error, ChannelTimeout), seen_by)
 
 
 @dataclass(frozen=True)

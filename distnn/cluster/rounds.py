@@ -186,7 +186,7 @@ class _Leader(ConnectedBackend):
         return self._terms.tasks
 
     def resources(self, tasks: int) -> Resources:
-        return Resources(tasks * self._task.threads, tasks, self._task.threads, self.settings.exchange)
+        return Resources(tasks * self._task.threads, tasks, self._task.threads)
 
     def submit(self, assignment: Assignment, work: Work, on_end: Callable[[], None]) -> _OwnTraining:
         self._share(json.dumps(assignment.info.address))

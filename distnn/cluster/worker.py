@@ -20,7 +20,7 @@ from distnn.cluster.backend import TaskFailure
 from distnn.cluster.protocol import ConnectInfo, ConnectionLost, Heartbeat, Raised, Ready, ToDriver, Validated
 from distnn.data.shards import IncompleteShard, Piece, Shard, ShardLoader
 from distnn.data.summary import Summary
-from distnn.exchange import Channel, ChannelError, DriverSum, LocalSum, PeerSum, Sum, SumSpec
+from distnn.exchange import Channel, ChannelError, DriverSum, LocalSum, PeerSum, Sum, SumSpec, Unreachable
 from distnn.kernels.memory import Array
 from distnn.pytorch.module import free_gpu_memory
 from distnn.train.config import Plan, Recipe
@@ -33,6 +33,7 @@ from distnn.train.state import Position, Snapshot
 S = TypeVar("S", bound=Sum)
 
 _HEARTBEAT_S = 2.0
+_HEARTBEATS_PER_S = 10  # From all tasks together, as far as the timeout allows.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def train(task: Task, assignment: Assignment, fetch: Callable[[], Work]) -> Cach
     except ChannelError as error:
         result: Cache | Unfinished = Unfinished(str(error), unreachable=True)
     else:
-        with closing(DriverLink(channel, shows_progress=task.number == 0)) as link:
+        with closing(DriverLink(channel, task.number == 0, assignment.tasks)) as link:
             result = _take_part(task, assignment, fetch, link)
     free_gpu_memory()
     deque(task.pieces, maxlen=0)
@@ -160,7 +161,7 @@ def _take_part(task: Task, assignment: Assignment, fetch: Callable[[], Work], li
     except InputLost:
         raise
     except ChannelError as error:
-        link.give_up(ConnectionLost.of(error, "task"))
+        link.give_up(ConnectionLost.of(error, "peers" if isinstance(error, Unreachable) else "task"))
         return Unfinished(str(error))
     except Exception as error:
         link.give_up(Raised.of(error, task.number))
@@ -216,10 +217,11 @@ class DriverLink:
     closing the connection. From then on every wait of the task, also in its sum, raises ChannelError.
     """
 
-    def __init__(self, channel: Channel, shows_progress: bool = False) -> None:
+    def __init__(self, channel: Channel, shows_progress: bool = False, tasks: int = 1) -> None:
         self.own_host = channel.own_host
         self._channel = channel
-        self._heartbeat_s = min(REFRESH_S if shows_progress else _HEARTBEAT_S, channel.timeout_s / 4)
+        gap_s = REFRESH_S if shows_progress else max(_HEARTBEAT_S, tasks / _HEARTBEATS_PER_S)
+        self._heartbeat_s = min(gap_s, channel.timeout_s / 4)
         self._replies: queue.Queue[object] = queue.Queue()
         self._ticks = 0
         self._position: Position | None = None

@@ -126,7 +126,8 @@ def unnest(title: str, array: pa.Array, allow_nulls: bool = False) -> tuple[list
     """Returns the shape that all rows of nested lists must share, and their innermost values end to end."""
     shape: list[int] = []
     while is_list(array.type) and len(array):
-        shape.append(_common_length(title, array.value_lengths().fill_null(0).to_numpy(), shape))
+        lengths = array.value_lengths()  # `fill_null` imports pandas, which takes a new worker a fifth of a second.
+        shape.append(_common_length(title, (lengths.fill_null(0) if array.null_count else lengths).to_numpy(), shape))
         array = array.flatten() if allow_nulls else _elements(title, array)
     return shape, array
 

@@ -7,6 +7,7 @@ shards, so a change to the hash changes every trained model, and saved runs coul
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import pickle
 import tempfile
@@ -19,6 +20,7 @@ from xxhash import xxh3_128_digest
 
 from distnn.data.columns import Column, Stored
 from distnn.data.values import (
+    FULL_SCALE,
     SPARSITY,
     WIDE,
     Values,
@@ -36,15 +38,20 @@ from distnn.kernels.sparse import SparseRows
 
 _NARROW = 16  # A column of up to this many values goes into the key as it is. A wider one is hashed first.
 _CHUNK_BYTES = 2**20
+_MIN_PIXELS = 64
 _SPARSE_SEED, _INTEGER_SEED = 1, 2  # These keep the hashes of dense, sparse and int64 rows apart.
 
 
 @dataclass(eq=False)
 class Block:
-    """Holds the columns and the keys of some rows. A `Summary` says what the columns mean."""
+    """Holds the columns and the keys of some rows. A `Summary` says what the columns mean.
+
+    The float columns whose places are in `shrunk` are stored as bytes, as `shrink` describes.
+    """
 
     columns: tuple[Values, ...]
     keys: np.ndarray
+    shrunk: tuple[int, ...] = ()
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -54,10 +61,24 @@ class Block:
         return self.keys.nbytes + sum(map(size_in_bytes, self.columns))
 
     def take(self, rows: np.ndarray) -> Block:
-        return Block(tuple(take(values, rows) for values in self.columns), self.keys.take(rows, axis=0))
+        return Block(tuple(take(values, rows) for values in self.columns), self.keys.take(rows, axis=0), self.shrunk)
 
     def cut(self, start: int, stop: int) -> Block:
-        return Block(tuple(values[start:stop] for values in self.columns), self.keys[start:stop])
+        return Block(tuple(values[start:stop] for values in self.columns), self.keys[start:stop], self.shrunk)
+
+    def shrink(self) -> Block:
+        """Stores as bytes each wide column of floats that are all k / 255, as images are. No bit is lost."""
+        found = {place: _as_bytes(values) for place, values in enumerate(self.columns)}
+        found = {place: pixels for place, pixels in found.items() if pixels is not None}
+        columns: Any = (found.get(place, values) for place, values in enumerate(self.columns))
+        return Block(tuple(columns), self.keys, (*self.shrunk, *found))
+
+    def restore(self) -> Block:
+        """Undoes `shrink`."""
+        columns = (
+            scale_bytes(np.asarray(each)) if place in self.shrunk else each for place, each in enumerate(self.columns)
+        )
+        return Block(tuple(columns), self.keys)
 
     def bounded(self, max_bytes: int) -> Iterator[Block]:
         """Cuts the rows into views of about `max_bytes` at most."""
@@ -80,8 +101,10 @@ class Block:
 def join(blocks: Sequence[Block]) -> Block:
     if len(blocks) == 1:
         return blocks[0]
+    if len({block.shrunk for block in blocks}) > 1:
+        blocks = [block.restore() for block in blocks]
     columns = tuple(map(concatenate, zip(*(block.columns for block in blocks))))
-    return Block(columns, np.concatenate([block.keys for block in blocks]))
+    return Block(columns, np.concatenate([block.keys for block in blocks]), blocks[0].shrunk)
 
 
 def coalesce(blocks: Iterable[Block], min_bytes: int) -> Iterator[Block]:
@@ -142,6 +165,17 @@ def rank_order(keys: np.ndarray) -> np.ndarray:
 def key_range(keys: np.ndarray, ranges: int) -> np.ndarray:
     """Cuts the space of keys into `ranges` equal parts, and returns the part that each key lies in."""
     return (((keys[:, 0] >> np.uint64(32)) * np.uint64(ranges)) >> np.uint64(32)).astype(np.int64)
+
+
+def _as_bytes(values: Values) -> np.ndarray | None:
+    if not isinstance(values, np.ndarray) or values.dtype != np.float32 or math.prod(values.shape[1:]) < _MIN_PIXELS:
+        return None
+    for rows in values[:1], values:  # The first row tells most other columns apart.
+        with np.errstate(invalid="ignore", over="ignore"):
+            pixels = (rows * np.float32(FULL_SCALE)).astype(np.uint8)
+        if not np.array_equal(scale_bytes(pixels).view(np.int32), rows.view(np.int32)):
+            return None
+    return pixels
 
 
 def _canonical_bytes(column: Column, values: Values) -> np.ndarray:

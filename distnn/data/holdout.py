@@ -48,7 +48,7 @@ def hold_out(shard: Shard, share: float, by_copy: bool, seed: int, tick: Callabl
     blocks, positions, remaining, start = [example.cut(0, 0)], [np.arange(0)], [np.empty(0, np.float32)], 0
     for window, order in shard.windows():
         tick()
-        block = window.take(order)
+        block = window.take(order).restore()
         weights = _weights(summary, block)
         if by_copy:
             copies = copies_of(weights)
@@ -89,4 +89,4 @@ def _weights(summary: Summary, block: Block) -> np.ndarray:
 
 
 def _with_weights(summary: Summary, block: Block, weights: np.ndarray) -> Block:
-    return Block((*(block.columns[:-1] if summary.weights else block.columns), weights), block.keys)
+    return Block((*(block.columns[:-1] if summary.weights else block.columns), weights), block.keys, block.shrunk)

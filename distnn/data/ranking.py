@@ -47,7 +47,7 @@ class KeyCounts:
     def _blocks(self, packed: Iterable[Packed]) -> Iterator[Block]:
         for summary, block in packed:
             self._include(summary)
-            yield block
+            yield block.shrink()
 
     def _include(self, summary: Summary) -> None:
         self.summary = summary if self.summary is None else self.summary.merge(summary)

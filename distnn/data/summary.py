@@ -63,6 +63,8 @@ class Summary:
 
     def batch(self, block: Block, rows: np.ndarray, padding: Sequence[int] = ()) -> MiniBatch:
         """Returns the rows in fresh arrays that a transform may overwrite. `padding` has each feature's pad value."""
+        if block.shrunk:
+            block, rows = block.take(rows).restore(), np.arange(len(rows))
         stored = block.columns
         features: list[Any] = [
             column.for_batch(take(values, rows), sparse)

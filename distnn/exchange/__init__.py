@@ -1,7 +1,7 @@
 """Sums gradients between processes. This package knows buffers and sockets, not models, and is internal."""
 
 from distnn.exchange.driver import Aggregator, DriverSum, DropRule
-from distnn.exchange.peer import PeerSum
+from distnn.exchange.peer import PeerSum, Unreachable
 from distnn.exchange.sums import LocalSum, Sum, SumSpec, Total
 from distnn.exchange.transport.auth import Address, Credentials, connect
 from distnn.exchange.transport.channel import Channel, ChannelError, ChannelTimeout
@@ -22,5 +22,6 @@ __all__ = [
     "Sum",
     "SumSpec",
     "Total",
+    "Unreachable",
     "connect",
 ]

@@ -28,6 +28,7 @@ MAX_LAG_STEPS = 64  # These two limit the totals that are kept for late tasks.
 MAX_LAG_BYTES = 256 << 20
 _REQUEST_FIELDS = 3  # The numbers that come before the tallies.
 _REPLY_FIELDS = 4
+_SPIN_S = 2e-3  # A task that sleeps while the driver adds is woken late, and often on the other task's core.
 _RECHECK_S = 0.1  # A selector does not report a socket that another thread closes.
 
 
@@ -45,7 +46,7 @@ class DriverSum(Sum):
         channel.name = "the driver"
         channel.timeout_s = 2 * spec.timeout_s  # The driver should give up first, as it knows who is missing.
         channel.send({"hosted": self.hosted})
-        with SharedRows(len(self._subtrees), spec.size, spec.wire_dtype, channel.local) as outbox:
+        with SharedRows(len(self._subtrees), spec.sent_size, spec.wire_dtype, channel.local) as outbox:
             self._rows = list(outbox.array)
             if channel.local:
                 outbox.share(channel)
@@ -63,7 +64,7 @@ class DriverSum(Sum):
         self._add_tallies(tallies, self._tallies)
         sums = self._add_subtrees(gradients, self._rows)
         if not self._channel.local:
-            chunks = [s[at : at + CHUNK] for at in range(0, self.spec.size, CHUNK) for s in sums]
+            chunks = [s[at : at + CHUNK] for at in range(0, self.spec.sent_size, CHUNK) for s in sums]
             return self._request_total(self._busy_s, touched, chunks)
         for subtree_sum, row in zip(sums, self._rows):
             if subtree_sum is not row:
@@ -80,7 +81,7 @@ class DriverSum(Sum):
         reply = [self._reply] if channel.local else [self._reply, total]
         self._counts[:] = tree.counts(touched) or 0
         request = [self._request, *tree.buffers(touched), *(chunks or ())]
-        transfer({channel: request}, {channel: reply}, channel.timeout_s)
+        transfer({channel: request}, {channel: reply}, channel.timeout_s, _SPIN_S if channel.local else 0)
         merged: Touched = ()
         if spec.widths:
             [merged] = tree.allocate(self._total_counts, spec.widths)
@@ -93,8 +94,8 @@ class DriverSum(Sum):
     def _open_totals(self) -> np.ndarray:
         kept = self._channel.receive().message["kept"]
         if self._channel.local:
-            return attach(self._channel, kept, self.spec.size, self.spec.wire_dtype)
-        return np.empty((1, self.spec.size), self.spec.wire_dtype)
+            return attach(self._channel, kept, self.spec.sent_size, self.spec.wire_dtype)
+        return np.empty((1, self.spec.sent_size), self.spec.wire_dtype)
 
 
 class DropRule:
@@ -159,7 +160,7 @@ class _Task:
         self.step = -1  # The step of its latest request.
         self.terms: Sequence[np.ndarray | Stream]
         if channel.local:
-            self.terms = list(attach(channel, len(self.firsts), spec.size, spec.wire_dtype))
+            self.terms = list(attach(channel, len(self.firsts), spec.sent_size, spec.wire_dtype))
         else:
             self.terms = [self._read_bfloat16 if spec.compression else self._read] * len(self.firsts)
 
@@ -212,7 +213,7 @@ class Aggregator:
         self._spec = spec
         self._channels = list(channels)
         self._drop = drop
-        self._kept = min(max(MAX_LAG_BYTES // max(4 * spec.size, 1), 2), MAX_LAG_STEPS) if drop else 1
+        self._kept = min(max(MAX_LAG_BYTES // max(4 * spec.sent_size, 1), 2), MAX_LAG_STEPS) if drop else 1
         self._step = 0
         self._closed = False
         self._departures: list[str] = []  # Messages only: a traceback would keep the shared memory alive.
@@ -244,7 +245,7 @@ class Aggregator:
         spec = self._spec
         tasks = [_Task(index, channel, spec) for index, channel in enumerate(self._channels)]
         spec.check_cover(task.hosted for task in tasks)
-        with SharedRows(self._kept, spec.size, spec.wire_dtype, any(c.local for c in self._channels)) as totals:
+        with SharedRows(self._kept, spec.sent_size, spec.wire_dtype, any(c.local for c in self._channels)) as totals:
             for task in tasks:
                 task.channel.send({"kept": self._kept})
                 if task.channel.local:
@@ -320,7 +321,7 @@ class Aggregator:
             return True
         if has_gradients and not channel.local:
             discarded: np.ndarray = np.empty(CHUNK, self._spec.wire_dtype)
-            left = len(task.firsts) * self._spec.size
+            left = len(task.firsts) * self._spec.sent_size
             channel.read(*(discarded[: left - at] for at in range(0, left, CHUNK)))
         result = kept[task.step % self._kept]
         result.reply[_REPLY_FIELDS - 1] = task.step + 1 < self._step

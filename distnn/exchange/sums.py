@@ -5,6 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +26,8 @@ class SumSpec:
     Each replica contributes a float32 gradient of `size` and a tally: `tally_size` float64 numbers, such as its loss
     and its row count, that are summed alongside. `widths` holds the row width of each sparse table. With
     `compression="bf16"`, the gradient that a task sends and the total are each rounded once, so results depend on which
-    task hosts which replicas. Tallies and sparse rows are never rounded.
+    task hosts which replicas. Tallies and sparse rows are never rounded. `frozen` lists the (start, stop) spans of the
+    gradient that are always zero, in order. They are neither added nor sent.
     """
 
     replicas: int
@@ -33,6 +36,7 @@ class SumSpec:
     compression: str | None = None
     timeout_s: float = 120.0
     widths: tuple[int, ...] = ()
+    frozen: tuple[tuple[int, int], ...] = ()
 
     def __post_init__(self) -> None:
         if self.compression not in (None, "bf16"):
@@ -41,6 +45,17 @@ class SumSpec:
     @property
     def wire_dtype(self) -> type:
         return np.uint16 if self.compression else np.float32
+
+    @cached_property
+    def sent_size(self) -> int:
+        return self.size - sum(stop - start for start, stop in self.frozen)
+
+    def sent_spans(self) -> list[tuple[slice, slice]]:
+        """Returns each span that is sent, with its place among the others."""
+        ends = [0, *(end for span in self.frozen for end in span), self.size]
+        spans = [slice(start, stop) for start, stop in zip(ends[::2], ends[1::2]) if stop > start]
+        places = list(accumulate((span.stop - span.start for span in spans), initial=0))
+        return list(zip(spans, map(slice, places, places[1:])))
 
     def header(self, fields: int, nodes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Returns a float64 header, with views of the subtrees' tallies and row counts that follow its `fields`."""
@@ -87,7 +102,10 @@ class Sum(ABC):
         for subtree in self._subtrees:
             self._adders.append((slice(start, start + len(subtree)), Adder(subtree), Adder(subtree, np.float64)))
             start += len(subtree)
-        self._expanded = np.empty(spec.size, np.float32)
+        self._expanded = np.empty(spec.sent_size, np.float32)
+        self._spans = spec.sent_spans()
+        self._packed = np.empty((len(self.hosted) if len(self._spans) > 1 else 0, spec.sent_size), np.float32)
+        self._unpacked = np.zeros(spec.size if spec.frozen else 0, np.float32)
         self._left_at = perf_counter()  # When the previous sum returned.
         self._busy_s = 0.0  # How long the task worked between that sum and this one.
 
@@ -97,7 +115,7 @@ class Sum(ABC):
         self._check("gradient", gradients, self.spec.size, np.float32)
         self._check("tally", tallies, self.spec.tally_size, np.float64)
         merged = [merge(self.hosted[own], touched[own]) for own, _, _ in self._adders] if self.spec.widths else []
-        return self._exchange(gradients, tallies, merged)
+        return self._exchange(self._without_frozen(gradients) if self.spec.frozen else gradients, tallies, merged)
 
     def skip(self) -> Total:
         """Returns the next total without contributing to it. Only a task that is `behind` may call this."""
@@ -122,11 +140,23 @@ class Sum(ABC):
         """Returns the `Total`, with the gradient in float32 and this task's times."""
         if self.spec.compression:
             gradient = expand(gradient, self._expanded)
+        if self.spec.frozen:
+            for span, place in self._spans:
+                self._unpacked[span] = gradient[place]
+            gradient = self._unpacked
         # All tasks leave a sum together, so the gap between their working times is the wait, even if clocks disagree.
         entered_at, self._left_at = self._left_at + self._busy_s, perf_counter()
         spent_s = self._left_at - entered_at
         wait_s = min(max(last_s - self._busy_s, 0.0), spent_s)
         return Total(gradient, tally, wait_s, spent_s - wait_s, last, last_s, dropped, touched)
+
+    def _without_frozen(self, gradients: Arrays) -> Arrays:
+        if len(self._spans) <= 1:
+            return [gradient[self._spans[0][0] if self._spans else slice(0)] for gradient in gradients]
+        for packed, gradient in zip(self._packed, gradients):
+            for span, place in self._spans:
+                packed[place] = gradient[span]
+        return list(self._packed)
 
     def _add_subtrees(self, gradients: Arrays, rows: Arrays) -> list[np.ndarray]:
         """Sums each hosted subtree into its row. A single uncompressed gradient is returned as it is, uncopied."""
@@ -159,7 +189,7 @@ class LocalSum(Sum):
 
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec, range(spec.replicas))
-        self._rows: list[np.ndarray] = [np.empty(spec.size, spec.wire_dtype)]
+        self._rows: list[np.ndarray] = [np.empty(spec.sent_size, spec.wire_dtype)]
 
     def _exchange(self, gradients: Arrays, tallies: Arrays, touched: list[Touched]) -> Total:
         tally = np.empty(self.spec.tally_size)

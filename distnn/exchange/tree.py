@@ -66,6 +66,8 @@ class Adder:
     def add(self, terms: Sequence[np.ndarray | Stream], out: np.ndarray) -> np.ndarray:
         """Writes the sum to `out`. Arrays of uint16 hold bfloat16, but the additions are done in float32."""
         compressed = out.dtype == np.uint16
+        if len(terms) == 2 and all(getattr(term, "dtype", None) == out.dtype for term in terms) and not compressed:
+            return np.add(terms[0], terms[1], out)  # type: ignore[arg-type]
         for start in range(0, len(out), CHUNK):
             result = out[start : start + CHUNK]
             places = list(self._scratch[:, : len(result)])

@@ -69,6 +69,11 @@ def cache_folder() -> Path:
     return usual
 
 
+def version_folder() -> Path:
+    """Returns the part of the cache that belongs to this version of the kernels."""
+    return cache_folder() / _version()
+
+
 def _with_unique_name(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adds a closure's values to its name, because its variants need distinct cache files and symbols."""
     function.__qualname__ += "".join(f"_{cell.cell_contents}" for cell in function.__closure__ or ())
@@ -104,7 +109,7 @@ class _KernelCache(caching.NullCache):
 
     def _path(self, signature: Any, codegen: Any) -> Path:
         key = repr((self._name, tuple(map(str, signature)), codegen.magic_tuple()))
-        return cache_folder() / _version() / hashlib.sha256(key.encode()).hexdigest()[:32]
+        return version_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 @functools.cache

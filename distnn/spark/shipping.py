@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.resources
@@ -15,6 +16,8 @@ import tempfile
 import weakref
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -22,6 +25,7 @@ import pyspark
 import xxhash
 
 from distnn import storage
+from distnn.kernels.jit import version_folder
 from distnn.version import __version__
 
 _shipped: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -32,7 +36,7 @@ def ship_distnn(spark: Any, check: bool = True) -> None:
     """Sends this package to the executors, once for each application, unless they run on this very installation.
 
     With `check`, in a classic session, one small job then imports it there, so that a missing dependency is named
-    before any work starts. That also has the workers load it side by side, where a fit's jobs would take turns.
+    before any work starts. That also has the workers load it and its kernels side by side, and beside the driver.
     """
     if is_connect(spark):
         if spark not in _shipped:
@@ -49,9 +53,12 @@ def ship_distnn(spark: Any, check: bool = True) -> None:
         _shipped.add(context)
     if check and context not in _checked:
         tasks = min(context.defaultParallelism, 64)
-        raise_problems(
-            context.parallelize(range(tasks), tasks).map(executor_check("distnn.spark.rdd.backend")).collect()
-        )
+        from distnn.kernels.warm_up import warm_up  # Only a fit needs it, and none runs on Windows.
+
+        with ThreadPoolExecutor(1) as driver:
+            driver.submit(warm_up)
+            check_executor = executor_check("distnn.spark.rdd.backend", "distnn.kernels.warm_up")
+            raise_problems(context.parallelize(range(tasks), tasks).map(check_executor).collect())
         _checked.add(context)
 
 
@@ -70,22 +77,41 @@ def _installed_version() -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name="distnn")), None)
 
 
-def executor_check(module: str) -> Callable[[Any], str | None]:
-    """Returns a function that imports `module` in a task, and says what is wrong with the executor's Python."""
+def executor_check(module: str, warm_up: str | None = None) -> Callable[[Any], str | None]:
+    """Returns a function that imports `module` in a task, and says what is wrong with the executor's Python.
+
+    If nothing is, it also runs the function of the module `warm_up`.
+    """
     expected = __version__
 
     def find_problem(_: Any) -> str | None:  # Nested, so that it travels by value and runs without distnn.
+        import gc
         import importlib
         import socket
         import sys
+        import zipimport
 
         place = f"{sys.executable} on the executor at {socket.gethostname()}"
+        is_new = module not in sys.modules
+        gc.disable()  # An import makes many objects and no garbage.
         try:
             importlib.import_module(module)
             found = importlib.import_module("distnn.version").__version__
         except ImportError as error:
             return f"{place} cannot import distnn ({error})."
-        return None if found == expected else f"{place} has loaded distnn {found}, but the driver has {expected}."
+        finally:
+            gc.enable()
+        if found != expected:
+            return f"{place} has loaded distnn {found}, but the driver has {expected}."
+        if warm_up:
+            importlib.import_module(warm_up).warm_up()
+        if is_new:
+            # For every task, pyspark collects garbage and has each zip importer read its whole archive again.
+            gc.freeze()
+            for path, importer in list(sys.path_importer_cache.items()):
+                if isinstance(importer, zipimport.zipimporter):
+                    del sys.path_importer_cache[path]
+        return None
 
     return find_problem
 
@@ -115,14 +141,24 @@ def _archive(folder: str) -> str:
     digest = xxhash.xxh3_64_hexdigest(marshal.dumps((importlib.util.MAGIC_NUMBER, files), 2))
     path = os.path.join(folder, f"distnn-{__version__}-{digest}.zip")
     if not os.path.exists(path):
-        content = io.BytesIO()
-        with zipfile.ZipFile(content, "w") as archive:
-            for name, source in files:  # A ZipInfo has a fixed date, so that every process writes the same bytes.
-                archive.writestr(zipfile.ZipInfo(name), source)
-                if name.endswith(".py"):
-                    archive.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, source))
-        storage.write_bytes(path, content.getvalue())
+        storage.write_bytes(path, _zipped(files, version_folder() / os.path.basename(path)))
     return path
+
+
+def _zipped(files: list[tuple[str, bytes]], cached: Path) -> bytes:
+    """Compiling the files takes a second or more, so the zip is kept beside the kernels for later applications."""
+    with contextlib.suppress(OSError):
+        return cached.read_bytes()
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, source in files:  # A ZipInfo has a fixed date, so that every process writes the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), source)
+            if name.endswith(".py"):
+                archive.writestr(zipfile.ZipInfo(f"{name}c"), _bytecode(name, source))
+    with contextlib.suppress(OSError):
+        cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        storage.write_bytes(str(cached), content.getvalue())
+    return content.getvalue()
 
 
 def _bytecode(name: str, source: bytes) -> bytes:

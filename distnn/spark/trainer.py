@@ -13,7 +13,7 @@ import pyspark
 from pyspark.sql import SparkSession
 
 from distnn import storage
-from distnn.arguments import whole_number
+from distnn.arguments import check_choice, whole_number
 from distnn.callbacks import Callback
 from distnn.cluster.connected import ExchangeSettings
 from distnn.cluster.coordinator import coordinate
@@ -40,8 +40,8 @@ from distnn.train.trainer import BaseTrainer
 class SparkTrainer(BaseTrainer):
     """Trains `model` in place on the active Spark session. It takes every option of `distnn.Trainer`, and these:
 
-    - `exchange`: with "driver" the driver sums the gradients, and with "peer" each task sums a slice. Both give the
-      same bits.
+    - `exchange`: with "driver" the driver sums the gradients, and with "peer" each task sums a slice. "auto" takes
+      peers unless the sum is small, or they cannot reach each other. All give the same bits.
     - `compression="bf16"` halves the bytes of a step. The bits then depend on which task hosts which replicas.
     - `drop_percentage` is the fraction of batches, such as 0.04, that the driver may leave out for being late. Results
       are then no longer reproducible.
@@ -98,13 +98,12 @@ class SparkTrainer(BaseTrainer):
             strict_resume=strict_resume,
             progress=progress,
         )
-        if exchange not in ("driver", "peer"):
-            raise ValueError(f"exchange must be 'driver' or 'peer', but it is {exchange!r}.")
+        check_choice("exchange", exchange, "driver", "peer", "auto")
         if whole_number("port", port, 0) > 65535:
             raise ValueError(f"port must be from 0 to 65535, but it is {port}.")
         SumSpec(1, 1, 1, compression)  # These two check their arguments.
         DropRule(drop_percentage)
-        if drop_percentage and exchange != "driver":
+        if drop_percentage and exchange == "peer":
             raise ValueError("drop_percentage needs exchange='driver': with 'peer', every task owns a part of the sum.")
         self._exchange: ExchangeSettings = ExchangeSettings(exchange, compression, drop_percentage)
         self._timeout_s, self._max_restarts = check_limits(timeout, max_restarts)

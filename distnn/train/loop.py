@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from time import perf_counter
 from typing import Protocol
 
@@ -63,7 +64,9 @@ class Supervisor(Protocol):
 def sum_spec(plan: Plan, blueprint: Blueprint, compression: str | None = None, timeout_s: float = 120) -> SumSpec:
     sizes, widths = [math.prod(shape) for _, shape in blueprint.segments], blueprint.widths
     dense = sum(sizes[: len(sizes) - len(widths)])
-    return SumSpec(plan.replicas, dense, _USED + len(sizes), compression, timeout_s, widths)
+    spans = zip(blueprint.skeleton.parameters(), pairwise(accumulate(sizes, initial=0)))
+    frozen = tuple(span for parameter, span in spans if not (parameter.gradient_consumer or parameter.sparse))
+    return SumSpec(plan.replicas, dense, _USED + len(sizes), compression, timeout_s, widths, frozen)
 
 
 class StepLoop:

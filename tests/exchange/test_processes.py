@@ -49,7 +49,7 @@ def test_a_killed_peer_is_named_and_leaves_no_shared_memory():
         peer.stdin.flush()
         task_sum.join(0, 2, task_sum.address)
         assert hand_in(task_sum, *draw(spec, 0)).gradient.tobytes() == tree_sum(list(draw(spec, 0)[0])).tobytes()
-        assert shared_mappings() == mappings + 2
+        assert shared_mappings() == mappings + 4
         peer.kill()
         with pytest.raises(ChannelError, match="task 1"):
             hand_in(task_sum, *draw(spec, 1))

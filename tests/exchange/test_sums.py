@@ -9,9 +9,21 @@ import numpy as np
 import pytest
 import torch
 
-from distnn.exchange import Aggregator, ChannelError, ChannelTimeout, Credentials, LocalSum, PeerSum, SumSpec
+from distnn.exchange import (
+    Aggregator,
+    ChannelError,
+    ChannelTimeout,
+    Credentials,
+    LocalSum,
+    PeerSum,
+    SumSpec,
+    Unreachable,
+)
+from distnn.exchange.schedule import rounds_of
 from distnn.exchange.transport.shared_memory import can_share
 from distnn.exchange.tree import CHUNK, subtrees
+from distnn.kernels.rows import Rows
+from distnn.spark.sharding import hosted_by
 from tests.exchange.helpers import HOST, LINKS, OPEN_SUMS, draw, driver_sums, hand_in, in_threads, tree_sum
 
 ASSIGNMENTS = [[[0]], [[0], [1]], [[0, 1, 2]], [[0, 6], [1, 4, 5], [2, 3]], [[4], [2], [0], [3], [1]]]
@@ -50,6 +62,54 @@ def test_every_task_gets_the_trees_bits_and_keeps_its_own(exchange, link, size):
             for step, totals in enumerate(run_steps(sums, steps)):
                 assert_tree_bits(totals, *draw(spec, step))
         assert steps[0][0].tobytes() == draw(spec, 0)[0].tobytes()
+
+
+@pytest.mark.parametrize("link", ["memory", "tcp", "mixed"])
+@pytest.mark.parametrize(("tasks", "replicas", "size"), [(5, 5, 3), (7, 23, 1001), (17, 17, 1001), (18, 40, CHUNK + 5)])
+def test_many_peers_get_the_trees_bits(link, tasks, replicas, size):
+    spec, table = SumSpec(replicas, size, 2, widths=(2,)), np.random.default_rng(0).random((replicas, 9, 2), np.float32)
+    touched = [
+        [Rows(np.arange(replica % 3, 9, 2), table[replica, replica % 3 :: 2].copy())] for replica in range(replicas)
+    ]
+
+    def steps(task_sum):
+        for step in range(3):
+            inputs = (*draw(spec, step), touched)
+            total = task_sum.add(*([each[replica] for replica in task_sum.hosted] for each in inputs))
+            assert_tree_bits([total], *inputs[:2])
+            assert total.touched[0].values.tobytes() == tree_sum([rows for (rows,) in touched]).values.tobytes()
+
+    with OPEN_SUMS["peer"](spec, [hosted_by(task, tasks, replicas) for task in range(tasks)], link) as (sums, _):
+        in_threads(steps, sums)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "depth", "messages"), [(4, 1, 3), (64, 3, 9), (256, 4, 12), (257, 5, 32), (1000, 5, 40)]
+)
+def test_a_tasks_rounds_and_messages_grow_with_the_logarithm_of_the_tasks(tasks, depth, messages):
+    for task in 0, tasks // 3, tasks - 1:
+        rounds = rounds_of(task, [[each] for each in range(tasks)], list(map(str, range(tasks))), 10**6)
+        assert len(rounds) <= depth
+        assert sum(len(each.sends) for each in rounds) <= messages
+
+
+def test_neighbours_on_a_host_add_first():
+    hosts = list("aaabbbbbcc")
+    for task in range(len(hosts)):
+        first = rounds_of(task, [[each] for each in range(len(hosts))], hosts, 10**6)[0]
+        assert {hosts[link.task] for link in first.sends + first.receives} == {hosts[task]}
+
+
+@each_exchange
+@pytest.mark.parametrize("frozen", [((0, 40),), ((0, 10), (10, 20), (50, 60)), ((0, 100),)])
+def test_frozen_spans_are_not_sent(exchange, frozen):
+    spec = SumSpec(3, 100, 1, frozen=frozen)
+    gradients, tallies = draw(spec, 0)
+    with OPEN_SUMS[exchange](spec, [[0, 1], [2]], "tcp") as (sums, _):
+        totals = next(run_steps(sums, [(gradients, tallies)]))
+    for start, stop in frozen:
+        gradients[:, start:stop] = 0
+    assert_tree_bits(totals, gradients, tallies)
 
 
 @each_exchange
@@ -173,7 +233,7 @@ def test_closing_wakes_a_task_that_is_joining():
 
 def test_a_peer_that_never_connects_is_named():
     task_sum = PeerSum(SumSpec(2, 1, 1, timeout_s=0.1), [0], Credentials.create(), HOST)
-    with pytest.raises(ChannelTimeout, match=r"Tasks \[1\] did not connect"):
+    with pytest.raises(Unreachable, match=r"Tasks \[1\] did not connect"):
         task_sum.join(0, 2, task_sum.address)
 
 

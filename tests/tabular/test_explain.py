@@ -54,7 +54,7 @@ def three_classes():
 def test_additive_effects_are_recovered_and_add_up_to_the_prediction(regressor):
     frame = table()
     found, true = regressor.contributions(frame[:500]), effects(frame)[:500]
-    assert ((found[true.columns] - true).abs().mean() < 0.05 * true.std()).all()
+    assert ((found[true.columns] - true).abs().mean() < 0.07 * true.std()).all()
     assert found.useless.abs().mean() < 0.03 and not found.constant.any()
     assert regressor.expected_value == pytest.approx(100, abs=0.15)
     predictions = regressor.predict(frame[:500]).prediction

@@ -18,6 +18,8 @@ import numpy as np
 
 from distnn.exchange.transport import frames
 
+SPIN_S = 3e-4  # How long a task polls in a sum before it sleeps.
+
 _PIECE_BYTES = 64 << 20  # Keeps each system call below 2 GiB.
 _PIECES_PER_CALL = 16
 _RECORD_BYTES = 16 << 10  # The largest record that TLS allows.

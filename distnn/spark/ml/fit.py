@@ -246,7 +246,7 @@ def _trainer(
     """Returns the trainer and the length of its fit."""
     sizes = statistics.rows, statistics.copies
     batch_size, length, optimizer = defaults.training(training_settings(stage), network, *sizes, validates)
-    options = {"metrics": metrics_of(target), **(stage.getTrainerOptions() or {})}
+    options = {"metrics": metrics_of(target), "exchange": "auto", **(stage.getTrainerOptions() or {})}
     options["metrics"] = [*resolve_metrics(options["metrics"]), *calibration_metrics(target)]
     if validates:
         options["callbacks"] = [*as_list(options.get("callbacks")), EarlyStopping(patience=stage.getPatience())]

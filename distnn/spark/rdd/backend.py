@@ -93,9 +93,7 @@ class RddBackend(ConnectedBackend):
         return settings.slots(self._context)
 
     def resources(self, tasks: int) -> Resources:
-        return Resources(
-            settings.cores(self._context), tasks, settings.task_cpus(self._context), self.settings.exchange
-        )
+        return Resources(settings.cores(self._context), tasks, settings.task_cpus(self._context))
 
     def is_busy(self) -> bool:
         return settings.is_busy(self._context)
