@@ -26,7 +26,8 @@ def run(args):
     costs, (floats, _), errors = cost_model.measure_costs(), cost_model.MODELS[args.model], []
     for gbits in args.gbits:
         for host in hosts:
-            limit = f"rate {gbits}gbit burst {max(16_000, round(gbits * 12_500))} latency 1s"
+            # A smaller burst than one offloaded segment would make the kernel drop packets.
+            limit = f"rate {gbits}gbit burst {max(70_000, round(gbits * 12_500))} latency 1s"
             subprocess.run(f"tc -n {host} qdisc replace dev eth0 root tbf {limit}".split(), check=True)
         for count in args.hosts:
             [row] = compare([Case("peer", "tls", floats, count, on_own_hosts=True)])

@@ -1,4 +1,4 @@
-"""Scoring a cached DataFrame on local[2], beside predict_batch_udf with PyTorch.
+"""`predict` and a stage's `transform` of a cached DataFrame on local[2], beside predict_batch_udf with PyTorch.
 
 PyTorch has the same weights, one thread a task, channels last, batch norm folded, and the best of several batch sizes.
 The sides take turns, and each reports its fastest pass after a warm-up. The rows are random. The workers,
@@ -11,6 +11,7 @@ from pyspark.sql.types import ArrayType, FloatType
 
 from benchmarks import spark_support as support
 from benchmarks.workloads import keep_freed_memory
+from distnn.spark import NeuralClassifier
 from distnn.spark.predict import predict
 
 ROWS = {"mlp": 60_000, "lenet5": 60_000, "resnet20": 4_000}
@@ -33,8 +34,9 @@ def run(args):
 
 
 def _compare(df, name, rows, args):
-    model = support.MODELS[name]()
-    ways = {"distnn": lambda rows: predict(rows, model, input_shape=support.SHAPES[name])}
+    stage = NeuralClassifier(model=support.MODELS[name](), inputShape=support.SHAPES[name], epochs=1).fit(df.limit(256))
+    model = stage.network
+    ways = {"distnn": lambda rows: predict(rows, model, input_shape=support.SHAPES[name]), "transform": stage.transform}
     for batch_size in args.torch_batch_sizes:
         for compiled in {False, args.compile}:
             ways[f"batch {batch_size}{', compiled' * compiled}"] = _pytorch(name, model, batch_size, compiled)
@@ -44,13 +46,14 @@ def _compare(df, name, rows, args):
             writer = score(df if repeat else df.sample(0.1, seed=0)).select("prediction").write.format("noop")
             seconds[way].append(support.timed(writer.mode("overwrite").save)[1])
     rates = {way: rows / min(passes[1:]) for way, passes in seconds.items()}
-    ours, best = rates.pop("distnn"), max(rates, key=rates.get)
+    ours, as_stage, best = rates.pop("distnn"), rates.pop("transform"), max(rates, key=rates.get)
     outputs = [np.array(ways[way](df.limit(8)).select("prediction").collect()) for way in ("distnn", best)]
     return {
         "distnn_rows_per_s": ours,
         "pytorch_rows_per_s": rates[best],
         "pytorch_mode": best,
         "ratio": ours / rates[best],
+        "transform_ratio": as_stage / rates[best],
         "max_difference": float(np.abs(outputs[0] - outputs[1]).max()),
     }
 

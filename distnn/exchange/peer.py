@@ -173,7 +173,7 @@ class _Round:
             self._additions.append(_Addition(terms, firsts, Adder(firsts), Adder(firsts, np.float64)))
 
     def add(self, sums: Arrays, touched: list[Touched], copy: int, header: _Header, rows: Arrays) -> list[Touched]:
-        """Exchanges slices of `sums`, and writes the joined subtrees to `header` and `rows`. Returns their sparse rows."""
+        """Exchanges slices of `sums`, writes the joined subtrees to `header` and `rows`, and returns sparse rows."""
         plan, channels, own = self._plan, self._channels, self.header
         own.counts[:] = tree.counts(touched)
         for subtree_sum, row in zip(sums, self.rows[copy]):

@@ -94,8 +94,8 @@ def missing_rows(array: pa.Array) -> np.ndarray:
     if is_vector(array.type):
         return absent | missing_rows(array.field("values"))
     if is_list(array.type):
-        rows = np.repeat(np.arange(len(array)), array.value_lengths().fill_null(0).to_numpy())
-        absent[rows[missing_rows(array.flatten())]] = True
+        ends = np.cumsum(array.value_lengths().fill_null(0).to_numpy())
+        absent[np.searchsorted(ends, np.flatnonzero(missing_rows(array.flatten())), side="right")] = True
     return absent
 
 
