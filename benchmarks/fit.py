@@ -18,17 +18,11 @@ def add_arguments(parser):
     support.add_data_arguments(parser)
     parser.add_argument("--models", nargs="+", choices=["lenet5", "mlp"], default=["lenet5", "mlp"])
     parser.add_argument("--epochs", type=int, default=3)
-    parser.add_argument("--no-peers", action="store_true", help="time distnn alone")
+    parser.add_argument("--trainers", nargs="+", choices=list(_trainers()), default=list(_trainers()))
 
 
 def run(args):
-    trainers = {"distnn": (_distnn, {}), "distnn, peer": (_distnn, {"exchange": "peer"})}
-    trainers["distnn, Connect"] = _distnn, {"connect": True}
-    if not args.no_peers:
-        trainers["TorchModule"] = _distnn, {"wrap_torch": True}
-        trainers["TorchDistributor"] = _distributor, {}
-        trainers["TorchDistributor, Connect"] = _distributor, {"connect": True}
-        trainers["PyTorch, 2 threads"] = _pytorch, {}
+    trainers = {trainer: _trainers()[trainer] for trainer in args.trainers}
     (x, y), (x_test, y_test) = support.load_fashion(args)
     for name in args.models:
         x, x_test = (images.reshape(-1, *support.SHAPES[name]) for images in (x, x_test))
@@ -45,6 +39,18 @@ def run(args):
                 row["wall_vs_distributor"] = peer[0] / wall_s
                 row["rate_vs_distributor"] = row["samples_per_s"] / support.steady_rate(len(x), peer[1])
             yield row
+
+
+def _trainers():
+    return {
+        "distnn": (_distnn, {}),
+        "distnn, peer": (_distnn, {"exchange": "peer"}),
+        "distnn, Connect": (_distnn, {"connect": True}),
+        "TorchModule": (_distnn, {"wrap_torch": True}),
+        "TorchDistributor": (_distributor, {}),
+        "TorchDistributor, Connect": (_distributor, {"connect": True}),
+        "PyTorch, 2 threads": (_pytorch, {}),
+    }
 
 
 def _in_new_process(function, *args, **options):
