@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> Iterator[dict]:
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(ratios), list(ratios.values()), color="#2b6cb0"), fmt="%.2fx", padding=3)
     axes.axvline(1, color="#c05621", linestyle="--")
-    axes.set_xlabel("Speed of a training step on one core (PyTorch's fastest mode = 1)")
+    axes.set_xlabel("Speed of a training step on one core (PyTorch's faster eager mode = 1)")
     axes.invert_yaxis()
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)

@@ -128,7 +128,7 @@ class ProcessBackend(ConnectedBackend):
         return self._slots.count
 
     def resources(self, tasks):
-        return Resources(self._slots.count, tasks, 1, self.settings.exchange)
+        return Resources(self._slots.count, tasks, 1)
 
     def placement_s(self):
         return 0.5

@@ -18,7 +18,7 @@ from distnn import nn
 from distnn.callbacks import Callback
 from distnn.cluster import connected
 from distnn.cluster.worker import DriverLink
-from distnn.exchange import DriverSum
+from distnn.exchange import ChannelError, DriverSum, SumSpec, mesh
 from tests.cluster.processes import ProcessBackend, ProcessTrainer, Slots
 from tests.train.helpers import (
     Epochs,
@@ -75,6 +75,18 @@ class DiesOnArrival(nn.Module):
         return x
 
 
+class BlocksPeers(nn.Identity):
+    """Refuses a task's connections to its peers, as a firewall would."""
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if in_a_task():
+            mesh.connect = self.refuse
+
+    def refuse(self, *_):
+        raise ChannelError("The connection was refused.")
+
+
 class FailsWhenCollected(nn.Sequential):
     def __init__(self, action, marker):
         super().__init__(*(layer for _, layer in network().named_children()))
@@ -92,6 +104,39 @@ class FailsWhenCollected(nn.Sequential):
 @pytest.mark.parametrize("slots", [1, 2, 3])
 def test_any_number_of_slots_gives_the_same_bits(exchange, slots):
     assert survives(network(), [], replicas=5, slots=slots, exchange=exchange).restarts == 0
+
+
+@pytest.mark.parametrize(
+    ("spec", "tasks", "drop", "expected"),
+    [
+        (SumSpec(2, 1000, 1), 2, 0, "driver"),
+        (SumSpec(8, 1000, 1), 8, 0, "peer"),
+        (SumSpec(2, 100_000, 1), 2, 0, "peer"),
+        (SumSpec(2, 100_000, 1, frozen=((0, 99_000),)), 2, 0, "driver"),
+        (SumSpec(8, 100_000, 1), 8, 0.1, "driver"),
+    ],
+)
+def test_auto_takes_the_driver_for_small_sums_and_for_dropping(spec, tasks, drop, expected):
+    assert connected.ExchangeSettings("auto", None, drop).for_launch(spec, tasks) == expected
+
+
+def test_auto_takes_the_driver_if_the_tasks_cannot_reach_each_other(monkeypatch, caplog):
+    monkeypatch.setattr(connected, "_SMALL_SUM", 0)
+    assert survives(network(BlocksPeers()), [], exchange="auto").restarts == 1
+    assert "the driver will sum the gradients" in caplog.text
+
+
+@both_exchanges
+def test_a_frozen_layer_between_others_gives_the_same_bits(exchange):
+    def partly_frozen():
+        model = network(nn.Linear(3, 3))
+        model[4].weight.requires_grad = False
+        return model
+
+    trainer = on_processes(model=partly_frozen(), replicas=3, exchange=exchange)
+    trainer.fit(TRAINING, 2)
+    assert_same_run(trainer, trained(TRAINING, 2, model=partly_frozen(), replicas=3))
+    assert bits(trainer.model)["4.weight"] == bits(partly_frozen())["4.weight"]
 
 
 @both_exchanges

@@ -87,11 +87,16 @@ def some_rows(kind):
         x = (rng.random((300, 3000)) < 0.001).astype(np.float32)
         x[5] = 2
         return scipy.sparse.csr_array(x), y
+    if "pixels" in kind:
+        x = rng.integers(0, 256, (300, 8, 8)).astype(np.float32) / np.float32(255)
+        if kind == "mostly pixels":
+            x[7, 1, 1], x[150, 2, 2] = -0.0, 0.3001
+        return x, y
     return rng.random((300, 2, 2)), y
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dense", "sparse", "encoded", "copies"])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "encoded", "copies", "pixels", "mostly pixels"])
 @pytest.mark.parametrize(("replicas", "ranges"), [(1, 1), (3, 2), (4, 7)])
 @pytest.mark.parametrize("memory_bytes", [0, 4000, 10**9])
 def test_the_external_sort_gives_the_same_shards(monkeypatch, kind, replicas, ranges, memory_bytes):
@@ -101,6 +106,13 @@ def test_the_external_sort_gives_the_same_shards(monkeypatch, kind, replicas, ra
     assert epoch(found, number=3) == epoch(read_rows((x, y)).shards(replicas), number=3)
     for shard in found:
         shard.close()
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("pixels", np.uint8), ("mostly pixels", np.float32)])
+def test_only_floats_that_are_all_pixels_travel_as_bytes(kind, dtype):
+    block = read_rows(some_rows(kind)).block
+    assert block.shrink().columns[0].dtype == dtype
+    assert block.shrink().restore().columns[0].tobytes() == block.columns[0].tobytes()
 
 
 def flip_keys(block):
