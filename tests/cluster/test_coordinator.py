@@ -127,9 +127,9 @@ def test_auto_takes_the_driver_if_the_tasks_cannot_reach_each_other(monkeypatch,
 
 
 @both_exchanges
-def test_a_frozen_layer_between_others_gives_the_same_bits(exchange):
+def test_a_frozen_weight_between_others_gives_the_same_bits(exchange):
     def partly_frozen():
-        model = network(nn.Linear(3, 3))
+        model = network()
         model[4].weight.requires_grad = False
         return model
 
