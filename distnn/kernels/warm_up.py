@@ -21,7 +21,7 @@ def warm_up() -> None:
     square = np.zeros((LANES, LANES), FLOAT)
     calls: list[Callable[[], object]] = [
         *(
-            lambda rows=rows, vectors=vectors: multiply(np.zeros((rows, LANES), FLOAT), np.tile(square, vectors))  # type: ignore[misc]
+            lambda rows=rows, vectors=vectors: multiply(np.zeros((rows, LANES), FLOAT), np.tile(square, vectors))
             for rows, vectors in LANES_ALONG_COLUMNS.shapes[:2]
         ),
         lambda: sum_over((0,), square),
