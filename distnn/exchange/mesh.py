@@ -34,7 +34,7 @@ class Mesh:
             for channel in self.channels.values():
                 channel.send({"members": self._members})
         else:
-            self._connect(0, root, self._own)
+            self._connect(0, root)
             self._members = self.channels[0].receive(2 * self._timeout_s).message["members"]  # It knows who is missing.
         return self._members
 
@@ -43,7 +43,7 @@ class Mesh:
         for other in self.channels.keys() - partners:
             self.channels.pop(other).close()
         for earlier in sorted(each for each in partners if 0 < each < task):
-            self._connect(earlier, Address(*self._members[earlier]["address"]), self._own)
+            self._connect(earlier, Address(*self._members[earlier]["address"]))
         self._accept(task, set(partners) - self.channels.keys())
         self._listener.close()
 
@@ -54,10 +54,10 @@ class Mesh:
             channel.close()
         self._listener.close()
 
-    def _connect(self, task: int, address: Address, own: dict) -> None:
+    def _connect(self, task: int, address: Address) -> None:
         channel = connect(address, self._credentials, self._timeout_s, self._track)
         self._register(channel, task, address)
-        channel.send({"to": address, "member": own})
+        channel.send({"to": address, "member": self._own})
 
     def _accept(self, task: int, missing: set[int]) -> list[dict]:
         members = {}

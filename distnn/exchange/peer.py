@@ -166,10 +166,8 @@ class _Round:
         )
         self._additions = []
         for subtree in plan.joined:
-            firsts, terms = (
-                [each[0] for each in places if each[0] in subtree],
-                [each[1:] for each in places if each[0] in subtree],
-            )
+            inside = [each for each in places if each[0] in subtree]
+            firsts, terms = [each[0] for each in inside], [each[1:] for each in inside]
             self._additions.append(_Addition(terms, firsts, Adder(firsts), Adder(firsts, np.float64)))
 
     def add(self, sums: Arrays, touched: list[Touched], copy: int, header: _Header, rows: Arrays) -> list[Touched]:

@@ -41,7 +41,6 @@ class Round(NamedTuple):
     sizes: list[int]  # The number of tasks in each team.
     team: int
     joined: list[range]
-    owned: slice
     sends: list[Link]
     receives: list[Link]  # From a task itself too, for the part that it keeps.
 
@@ -86,9 +85,7 @@ def rounds_of(task: int, hosted: Sequence[Sequence[int]], hosts: Sequence[str], 
             ]
             receives = [link(each, old[each], new[task]) for each in tasks if _overlap(old[each], new[task])]
             nodes, sizes = list(map(subtrees_of, teams)), list(map(len, teams))
-            rounds.append(
-                Round(nodes, sizes, team_of[task], subtrees_of(tasks), part(new[task], new[task]), sends, receives)
-            )
+            rounds.append(Round(nodes, sizes, team_of[task], subtrees_of(tasks), sends, receives))
         return new
 
     shares_after(sorted(range(len(hosted)), key=lambda each: hosted[each][0]))
