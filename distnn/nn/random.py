@@ -6,6 +6,8 @@ import numpy as np
 
 __all__ = ["generator"]
 
+_SHARED = 0x73686172  # Keeps the shared numbers apart from those of any replica.
+
 _global = [np.random.default_rng(0)]
 
 
@@ -24,6 +26,11 @@ def manual_seed(seed: int) -> None:
 def generator() -> np.random.Generator:
     """Returns the generator that a layer should draw from. In a fit, the seed, step and replica determine it."""
     return _global[0] if _scope.innermost is None else _scope.innermost.generator()
+
+
+def shared_generator() -> np.random.Generator:
+    """Returns a new generator that draws the same numbers in every replica of a step."""
+    return _global[0] if _scope.innermost is None else np.random.default_rng((*_scope.innermost._key[:2], 0, _SHARED))
 
 
 def draw_seed() -> int:

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from distnn.spark.images import read_image_folder
     from distnn.spark.ml.estimators import NeuralClassifier, NeuralRegressor
     from distnn.spark.ml.models import NeuralClassifierModel, NeuralRegressorModel
+    from distnn.spark.ml.recommender.estimator import NeuralRecommender
+    from distnn.spark.ml.recommender.model import NeuralRecommenderModel
     from distnn.spark.ml.review.summary import BinaryClassificationSummary, ClassificationSummary, RegressionSummary
     from distnn.spark.session import local_session
     from distnn.spark.trainer import SparkTrainer
@@ -17,6 +19,8 @@ __all__ = [
     "ClassificationSummary",
     "NeuralClassifier",
     "NeuralClassifierModel",
+    "NeuralRecommender",
+    "NeuralRecommenderModel",
     "NeuralRegressor",
     "NeuralRegressorModel",
     "RegressionSummary",
@@ -32,6 +36,8 @@ __getattr__, __dir__, _ = lazy_loader.attach(
         "images": ["read_image_folder"],
         "ml.estimators": ["NeuralClassifier", "NeuralRegressor"],
         "ml.models": ["NeuralClassifierModel", "NeuralRegressorModel"],
+        "ml.recommender.estimator": ["NeuralRecommender"],
+        "ml.recommender.model": ["NeuralRecommenderModel"],
         "ml.review.summary": ["BinaryClassificationSummary", "ClassificationSummary", "RegressionSummary"],
         "session": ["local_session"],
         "trainer": ["SparkTrainer"],

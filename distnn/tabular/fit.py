@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from distnn.data.arrow import Columns
+from distnn.data.arrow import Columns, count_rows
 from distnn.data.columns import DataError
 from distnn.data.repeats import copies_of
 from distnn.models.ensemble import TableInputs, TabularEnsemble
@@ -53,7 +53,7 @@ class TableRoles:
 
     def usable(self, columns: Columns) -> Columns:
         """Returns the rows to train on. A row with no label, no weight or the weight 0 is never among them."""
-        absent = np.zeros(len(columns[self.labels[0]]), bool)
+        absent = np.zeros(count_rows(columns), bool)
         plain = [name for name in self.names if name != self.origin]
         if self.encodings:
             plain = [*self.labels, *filter(None, [self.weight])]
@@ -81,7 +81,7 @@ class TableRoles:
     def statistics(self, columns: Columns) -> ColumnStatistics:
         """Summarises the usable rows of one batch."""
         columns = self.usable(columns)
-        rows, copies = len(columns[self.labels[0]]), self.copies(columns)
+        rows, copies = count_rows(columns), self.copies(columns)
         sketches = {name: each.sketch(each.read(columns), copies) for name, each in self.encodings.items()}
         for name in self.labels:
             if self.classifies:
@@ -179,9 +179,7 @@ def _warn_of_useless(encodings: Sequence[Encoding], statistics: ColumnStatistics
         logger.warning("The network learns nothing from %s, where %s.", listed(names), fault)
 
 
-def build_network(
-    encoder: TableEncoder, statistics: ColumnStatistics, target: Target, settings: defaults.Settings
-) -> TabularEnsemble:
+def table_inputs(encoder: TableEncoder, statistics: ColumnStatistics) -> TableInputs:
     if not (encoder.number_count or encoder.id_counts or encoder.wide_sizes or encoder.bag_sizes):
         raise DataError(f"The features {encoder.names} are empty, or the same in every row. There is nothing to learn.")
     ramp_means = [
@@ -189,7 +187,13 @@ def build_network(
         for encoding in encoder.encodings
         for scale, sketch in zip(encoding.scales, statistics.sketches[encoding.name].numbers)
     ]
-    inputs = TableInputs(encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes, encoder.bag_sizes)
+    return TableInputs(encoder.number_count, ramp_means, encoder.id_counts, encoder.wide_sizes, encoder.bag_sizes)
+
+
+def build_network(
+    encoder: TableEncoder, statistics: ColumnStatistics, target: Target, settings: defaults.Settings
+) -> TabularEnsemble:
+    inputs = table_inputs(encoder, statistics)
     classes = [each for each, _, _ in heads(target) if isinstance(each, Classes)]
     shape = defaults.shape(settings, statistics.rows, bool(classes))
     with drawing_from(settings.seed):

@@ -45,6 +45,13 @@ def load_stage(path: storage.Location) -> FittedStage:
 
     As for `distnn.load`, your own `Module` classes must be imported first.
     """
+    parts = read_parts(path)
+    with loading(path):
+        return stage_from(*unpack(parts))
+
+
+def read_parts(path: storage.Location) -> list[Part]:
+    """Reads the rows of a saved stage's table without Spark."""
     folder, parts = storage.join(path, FOLDER), []
     if not storage.is_folder(path) and not storage.is_file(path):
         raise FileNotFoundError(f"There is no saved stage at '{storage.without_credentials(path)}'.")
@@ -56,8 +63,8 @@ def load_stage(path: storage.Location) -> FittedStage:
             )
         for name in storage.list_files(folder):
             if name.endswith(".parquet") and name[0] not in "._":
-                parts += _read_parts(storage.read_bytes(storage.join(folder, name)))
-        return stage_from(*unpack(parts))
+                parts += _parts_in(storage.read_bytes(storage.join(folder, name)))
+    return parts
 
 
 def save_stage(stage: FittedStage, path: storage.Location) -> None:
@@ -79,25 +86,30 @@ def pack(description: dict[str, Any], network: Module | None) -> list[Part]:
         )
     if network is not None:
         files[_NETWORK] = model_file.to_bytes(network)
-    return [
-        (name, part, content[start : start + _PART_BYTES])
-        for name, content in files.items()
-        for part, start in enumerate(range(0, len(content), _PART_BYTES))
-    ]
+    return [part for name, content in files.items() for part in split_file(name, content)]
 
 
-def unpack(parts: Iterable[Part]) -> tuple[dict[str, Any], Any]:
+def split_file(name: str, content: bytes) -> list[Part]:
+    starts = range(0, len(content), _PART_BYTES)
+    return [(name, part, content[start : start + _PART_BYTES]) for part, start in enumerate(starts)]
+
+
+def joined_file(name: str, parts: Iterable[Part]) -> bytes:
+    """Returns no bytes for a file that is not there."""
+    return b"".join(content for _, _, content in sorted(part for part in parts if part[0] == name))
+
+
+def unpack(parts: Sequence[Part]) -> tuple[dict[str, Any], Any]:
     """Returns the description, and the network or None. Call it inside `loading`."""
-    files: dict[str, io.BytesIO] = {}
-    for name, _, content in sorted(parts):
-        files.setdefault(name, io.BytesIO()).write(content)
-    if FORMAT.description_key not in files:
+    text, checksum, network = (
+        joined_file(name, parts) for name in (FORMAT.description_key, FORMAT.checksum_key, _NETWORK)
+    )
+    if not text:
         raise ValueError("it is not one of distnn's stages, or was not saved to the end")
-    text, checksum = files[FORMAT.description_key].getvalue(), files[FORMAT.checksum_key].getvalue()
     description = FORMAT.unseal(text.decode(errors="replace"), checksum.hex(), {})
     if description["version"] == 1:
         _migrate_categories(description.get("encoder", {}).get("encodings", []))
-    return description, model_file.from_file(io.BytesIO(files[_NETWORK].getvalue())) if _NETWORK in files else None
+    return description, model_file.from_file(io.BytesIO(network)) if network else None
 
 
 def _migrate_categories(encodings: list[dict[str, Any]]) -> None:
@@ -114,7 +126,7 @@ def parts_of(stage: FittedStage, **more: Any) -> list[Part]:
     description = {
         "features": stage.features,
         "history": stage.history,
-        "encoder": _describe_encoder(processing.encoder),
+        "encoder": describe_encoder(processing.encoder),
         "target": _describe_target(processing.target),
         "output_cols": processing.output_cols,
         "handle_invalid": processing.handle_invalid,
@@ -124,11 +136,13 @@ def parts_of(stage: FittedStage, **more: Any) -> list[Part]:
 
 
 def stage_from(saved: dict[str, Any], network: Module | None) -> FittedStage:
+    if "recommender" in saved:
+        raise ValueError("it is a recommender. Open it with load_recommender, or NeuralRecommenderModel.load")
     if "encoder" not in saved:
         raise ValueError("it is an estimator. Save the model that its `fit` returns")
     if network is None:
         raise ValueError("it is damaged (its network is missing)")
-    encoder, target = _rebuild_encoder(saved["encoder"]), _rebuild_target(saved["target"])
+    encoder, target = rebuild_encoder(saved["encoder"]), _rebuild_target(saved["target"])
     explainer = Explainer(**saved["explainer"]) if saved.get("explainer") else None
     processing = Processing(encoder, target, saved["output_cols"], saved["handle_invalid"], explainer)
     return FittedStage(network, saved["features"], saved["history"], processing)
@@ -148,13 +162,13 @@ def rebuild_transforms(described: list[dict[str, Any]]) -> list[Transform]:
     return [make_kind(STOCK_TRANSFORMS, each) for each in described]
 
 
-def _describe_encoder(encoder: Encoder) -> dict[str, Any]:
+def describe_encoder(encoder: Encoder) -> dict[str, Any]:
     if isinstance(encoder, TableEncoder):
         return {"encodings": list(map(_with_kind, encoder.encodings))}
     return {"names": encoder.names, "shapes": encoder.shapes, "transforms": describe_transforms(encoder.transforms)}
 
 
-def _rebuild_encoder(saved: dict[str, Any]) -> Encoder:
+def rebuild_encoder(saved: dict[str, Any]) -> Encoder:
     if "encodings" in saved:
         encodings = [each | {"scales": [Scale(**scale) for scale in each["scales"]]} for each in saved["encodings"]]
         return TableEncoder([make_kind(_ENCODINGS, each) for each in encodings])
@@ -177,7 +191,7 @@ def _with_kind(record: Any) -> dict[str, Any]:
     return {"kind": type(record).__name__, **asdict(record)}
 
 
-def _read_parts(content: bytes) -> list[Part]:
+def _parts_in(content: bytes) -> list[Part]:
     try:
         table = pq.ParquetFile(pa.BufferReader(content)).read()
     except (pa.ArrowInvalid, OSError) as error:

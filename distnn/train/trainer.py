@@ -330,7 +330,7 @@ class Trainer(BaseTrainer):
         """
         start = self._start(epochs, machine_cores(), validation is not None)
         rows = read_rows(data, "training", input_shape)
-        if start.course:
+        if start.course and rows.summary.labels:
             rows = replace(rows, summary=with_repeats(rows.summary, rows.block)[0])
         held_out = None if validation is None else read_rows(validation, "validation", input_shape)
         summary = held_out.summary if held_out else None

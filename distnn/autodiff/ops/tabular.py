@@ -31,13 +31,13 @@ def ramp_embedding(positions: Operand, heights: Operand, ends: Array, means: Arr
 
     def embed(heights: Array) -> Array:
         table, y = empty(heights.shape), empty((len(given), len(ends) * heights.shape[1]))
-        kernels.add_up_ramps(_floats(heights), ends, means, table)
+        kernels.add_up_ramps(float_matrix(heights), ends, means, table)
         kernels.interpolate_rows(table, rows, fractions, y)
         return y
 
     def adjoint(gradient: Array) -> Array:
-        table, result = _zeros(weight.shape), empty(weight.shape)
-        kernels.interpolate_rows_adjoint(_floats(gradient), rows, fractions, table)
+        table, result = zeros(weight.shape), empty(weight.shape)
+        kernels.interpolate_rows_adjoint(float_matrix(gradient), rows, fractions, table)
         kernels.add_up_ramps_adjoint(table, ends, means, result)
         return result
 
@@ -50,28 +50,30 @@ def weighted_rows(x: DifferentiableField, table: DifferentiableField) -> Differe
         return linear(x, table.transpose(0, 1))
     rows, ids, weights = x.rows.entries()
 
-    def add_up(source: Array, source_rows: Array, target_rows: Array, count: int) -> Array:
-        target = _zeros((count, source.shape[1]))
-        kernels.add_weighted_rows(_floats(source), source_rows, weights, target_rows, target)
-        return target
-
     def embed(vectors: Array) -> Array:
-        return add_up(vectors, ids, rows, x.shape[0])
+        return added_rows(vectors, ids, weights, rows, x.shape[0])
 
     def adjoint(gradient: Array) -> Any:
         if not (isinstance(table, SparseParameter) and table._overwrite):
-            return add_up(gradient, rows, ids, len(table))
+            return added_rows(gradient, rows, weights, ids, len(table))
         touched, places = np.unique(ids, return_inverse=True)
-        return Rows(touched, add_up(gradient, rows, places, len(touched)))
+        return Rows(touched, added_rows(gradient, rows, weights, places, len(touched)))
 
     return DifferentiableField(embed(table.forward), table=GradientPort(table, embed, adjoint))
 
 
-def _floats(matrix: Array) -> Array:
+def added_rows(source: Array, source_rows: Array, weights: Array, target_rows: Array, count: int) -> Array:
+    """Returns `count` rows of zeros, after adding `source[source_rows[i]] * weights[i]` to row `target_rows[i]`."""
+    target, weights = zeros((count, source.shape[1])), np.require(weights, FLOAT, "CW")
+    kernels.add_weighted_rows(float_matrix(source), source_rows, weights, target_rows, target)
+    return target
+
+
+def float_matrix(matrix: Array) -> Array:
     return in_order(matrix.astype(FLOAT, copy=False), (0, 1))
 
 
-def _zeros(shape: tuple[int, ...]) -> Array:
-    zeros = empty(shape)
-    zeros.fill(0)
-    return zeros
+def zeros(shape: tuple[int, ...]) -> Array:
+    result = empty(shape)
+    result.fill(0)
+    return result

@@ -19,8 +19,10 @@ from distnn.spark.columns import find_field
 from distnn.spark.engine import MAX_RESTARTS, TIMEOUT_S, Engine
 from distnn.spark.ml.params import (
     ClassifierParams,
+    CommonParams,
     EstimatorParams,
     RegressorParams,
+    TrainerParams,
     changed_params,
     deciding,
     label_names,
@@ -73,8 +75,8 @@ def fit_stage(
     stage: EstimatorParams, df: DataFrame, validation: DataFrame | None, seen_labels_only: bool
 ) -> tuple[FittedStage, History]:
     """Chooses the target, the encoder and the network from the rows' statistics, and then trains the network."""
-    _check_settings(stage, df)
-    engine = _engine(stage, df)
+    _check_settings(stage)
+    engine = engine_for(stage, df)
     roles, columns = table_roles(df, stage), output_cols(stage)
     model: Any
     encoder: Encoder
@@ -85,14 +87,14 @@ def fit_stage(
         reading(engine, frames, roles) as (training, checking),
     ):
         with plain_errors():
-            roles, statistics, overall = _survey(roles, training, checking)
+            roles, statistics, overall = survey(roles, training, checking)
             if retraining:
                 target = retraining.target(overall, quantity(stage, "") if isinstance(stage, RegressorParams) else None)
-                options = _category_options(stage, training, roles, statistics)
+                options = category_options(stage, training, roles, statistics)
                 model, encoder = retraining.extend(statistics, options, stage.getSeed())
             elif stage.getModel() is None:
                 target = _target(stage, df, roles, statistics, overall, seen_labels_only)
-                encoder = fit_encoder(roles, statistics, _category_options(stage, training, roles, statistics))
+                encoder = fit_encoder(roles, statistics, category_options(stage, training, roles, statistics))
                 model = build_network(encoder, statistics, target, training_settings(stage))
             else:
                 target = _target(stage, df, roles, statistics, overall, seen_labels_only)
@@ -116,12 +118,7 @@ def fit_stage(
     return FittedStage(network.eval(), list(roles.features), history.epochs, processing), history
 
 
-def _check_settings(stage: EstimatorParams, df: DataFrame) -> None:
-    name = type(stage).__name__
-    if not hasattr(type(df), "sparkSession"):
-        raise TypeError(f"{name}.fit takes a Spark DataFrame, not a {type(df).__name__}. Use spark.createDataFrame.")
-    if df.isStreaming:
-        raise ValueError("The training data is a stream, which has no end. Write it to a table first.")
+def _check_settings(stage: EstimatorParams) -> None:
     given = changed_params(stage)
     if {"model", "initialModel"} <= given:
         raise ValueError("model and initialModel both give the network to start from. Set one.")
@@ -135,19 +132,25 @@ def _check_settings(stage: EstimatorParams, df: DataFrame) -> None:
         raise ValueError(f"{min(asked)}Col needs a network that is built from the columns. With model=, leave it out.")
     if "patience" in given and not stage.getValidationIndicatorCol():
         raise ValueError("patience needs validation rows. Mark some in a boolean column, as validationIndicatorCol.")
+
+
+def engine_for(stage: TrainerParams, df: DataFrame) -> Engine:
+    """Checks that an estimator can train on `df` with its `trainerOptions`, and returns the engine for that."""
+    name = type(stage).__name__
+    if not hasattr(type(df), "sparkSession"):
+        raise TypeError(f"{name}.fit takes a Spark DataFrame, not a {type(df).__name__}. Use spark.createDataFrame.")
+    if df.isStreaming:
+        raise ValueError("The training data is a stream, which has no end. Write it to a table first.")
     if unknown := set(stage.getTrainerOptions() or {}) - set(SparkTrainer.__init__.__kwdefaults__ or {}):
         raise ValueError(f"trainerOptions sets {min(unknown)!r}, which is not one of SparkTrainer's options.")
     if doubled := _SET_BY_PARAMS.intersection(stage.getTrainerOptions() or {}):
         raise ValueError(f"trainerOptions sets {min(doubled)!r}, which has a Param of its own. Set that instead.")
-
-
-def _engine(stage: EstimatorParams, df: DataFrame) -> Engine:
     options = stage.getTrainerOptions() or {}
     limits = check_limits(options.get("timeout", TIMEOUT_S), options.get("max_restarts", MAX_RESTARTS))
     return engine_of(df.sparkSession, *limits, options.get("progress"))
 
 
-def _survey(
+def survey(
     roles: TableRoles, training: StageRows, checking: StageRows | None
 ) -> tuple[TableRoles, ColumnStatistics, ColumnStatistics]:
     """Returns the roles with their final encodings, the statistics of the training rows, and those of all rows."""
@@ -191,8 +194,8 @@ def _classes(df: DataFrame, label: str, roles: TableRoles, statistics: ColumnSta
     return classes
 
 
-def _category_options(
-    stage: EstimatorParams, rows: StageRows, roles: TableRoles, statistics: ColumnStatistics
+def category_options(
+    stage: CommonParams, rows: StageRows, roles: TableRoles, statistics: ColumnStatistics
 ) -> CategoryOptions:
     most = stage.getMaxCategories()
     return roles.category_options(most, frequent_values(rows, roles, statistics, most))
@@ -275,6 +278,6 @@ def _run_folder(stage: EstimatorParams, network: nn.Module, roles: TableRoles, *
         values |= {name: stage._value(name) or first for name, first in _AS_IN_FOLDERS.items()}
         values["learningRate"] = stage.getLearningRate() or defaults.OWN_LEARNING_RATE
     facts = sorted((name, repr(value)) for name, value in values.items())
-    rows = [rows_checksum(each, roles) for each in frames if each is not None]
+    rows = [rows_checksum(each.run, each.df, roles.names) for each in frames if each is not None]
     transforms = as_list(stage.getTransforms()) + as_list(stage.getAugment())
     return fingerprint.run_folder(stage.getCheckpointDir(), network, facts, rows, transforms)

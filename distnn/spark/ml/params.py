@@ -140,14 +140,66 @@ def _probabilities(name: str, value: Any) -> list[float]:
     return probabilities
 
 
-class StageParams(Params):
-    """The Params that an estimator and its model share."""
+class CommonParams(Params):
+    """The Params that every stage has."""
+
+    predictionCol, getPredictionCol, setPredictionCol = _declare("predictionCol", _name, "where predictions go")
+    categoricalCols, getCategoricalCols, setCategoricalCols = _declare(
+        "categoricalCols", _names, "the columns to take as categories, as written, even if they hold numbers or dates"
+    )
+    textCols, getTextCols, setTextCols = _declare(
+        "textCols", _names, "the columns to take as free text; strings of words that seldom repeat are found without it"
+    )
+    maxCategories, getMaxCategories, setMaxCategories = _declare(
+        "maxCategories", _whole(1), "how many of a column's commonest values get an embedding; the others share one"
+    )
+    batchSize, getBatchSize, setBatchSize = _declare(
+        "batchSize", _whole(1), "rows in a step, over all replicas; None chooses by the row count"
+    )
+    learningRate, getLearningRate, setLearningRate = _declare(
+        "learningRate", _below(math.inf), "the peak rate, between a warm-up and a decay; None suits the network"
+    )
+    replicas, getReplicas, setReplicas = _declare(
+        "replicas",
+        _whole(1),
+        "how many replicas share a batch; None chooses by the cluster. Set it for identical results on any cluster",
+    )
+    seed, getSeed, setSeed = _declare(
+        "seed", _whole(0), "fixes the built network's initial weights, row order and dropout"
+    )
+    checkpointDir, getCheckpointDir, setCheckpointDir = _declare(
+        "checkpointDir",
+        lambda _, path: storage.without_credentials(path),
+        "where each fit keeps a folder of checkpoints, to resume from",
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(predictionCol="prediction", categoricalCols=[], textCols=[], maxCategories=10_000, seed=0)
+        self._setDefault(batchSize=None, learningRate=None, replicas=None)
+
+    def _value(self, name: str) -> Any:
+        value = self._paramMap.get(self.getParam(name))
+        return self._defaultParamMap.get(self.getParam(name)) if value is None else value
+
+
+class TrainerParams(CommonParams):
+    """The Param that every estimator has, and no model."""
+
+    trainerOptions, getTrainerOptions, setTrainerOptions = _declare(
+        "trainerOptions",
+        lambda _, options: dict(options),
+        "more of SparkTrainer's arguments, such as port or callbacks",
+    )
+
+
+class StageParams(CommonParams):
+    """The Params that a table's estimator and its model share."""
 
     featuresCol, getFeaturesCol, setFeaturesCol = _declare(
         "featuresCol", _columns, "a column's name, or a list of them"
     )
     labelCol, getLabelCol, setLabelCol = _declare("labelCol", _columns, "the column to predict, or a list of them")
-    predictionCol, getPredictionCol, setPredictionCol = _declare("predictionCol", _name, "where predictions go")
     contributionsCol, getContributionsCol, setContributionsCol = _declare(
         "contributionsCol", _name, "where a map of each feature's contribution to the prediction or the log-odds goes"
     )
@@ -160,15 +212,6 @@ class StageParams(Params):
     )
     patience, getPatience, setPatience = _declare(
         "patience", _whole(1), "stop after this many epochs with no better validation loss, and keep the best weights"
-    )
-    categoricalCols, getCategoricalCols, setCategoricalCols = _declare(
-        "categoricalCols", _names, "the columns to take as categories, as written, even if they hold numbers or dates"
-    )
-    textCols, getTextCols, setTextCols = _declare(
-        "textCols", _names, "the columns to take as free text; strings of words that seldom repeat are found without it"
-    )
-    maxCategories, getMaxCategories, setMaxCategories = _declare(
-        "maxCategories", _whole(1), "how many of a column's commonest values get an embedding; the others share one"
     )
     handleInvalid, getHandleInvalid, setHandleInvalid = _declare(
         "handleInvalid",
@@ -188,39 +231,14 @@ class StageParams(Params):
     epochs, getEpochs, setEpochs = _declare(
         "epochs", _whole(1), "passes over the rows; None finds the length on held-out rows"
     )
-    batchSize, getBatchSize, setBatchSize = _declare(
-        "batchSize", _whole(1), "rows in a step, over all replicas; None chooses by the row count"
-    )
-    learningRate, getLearningRate, setLearningRate = _declare(
-        "learningRate", _below(math.inf), "the peak rate, between a warm-up and a decay; None suits the network"
-    )
     weightDecay, getWeightDecay, setWeightDecay = _declare(
         "weightDecay", _below(math.inf), "the decoupled weight decay; None suits the network"
-    )
-    replicas, getReplicas, setReplicas = _declare(
-        "replicas",
-        _whole(1),
-        "how many replicas share a batch; None chooses by the cluster. Set it for identical results on any cluster",
-    )
-    seed, getSeed, setSeed = _declare(
-        "seed", _whole(0), "fixes the built network's initial weights, row order and dropout"
-    )
-    checkpointDir, getCheckpointDir, setCheckpointDir = _declare(
-        "checkpointDir",
-        lambda _, path: storage.without_credentials(path),
-        "where each fit keeps a folder of checkpoints, to resume from",
     )
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(featuresCol="features", labelCol="label", predictionCol="prediction", patience=5)
-        self._setDefault(categoricalCols=[], textCols=[], maxCategories=10_000, handleInvalid="keep", seed=0)
-        self._setDefault(preset="balanced", hiddenLayers=None, dropout=None, learningRate=None)
-        self._setDefault(epochs=None, batchSize=None, weightDecay=None, replicas=None)
-
-    def _value(self, name: str) -> Any:
-        value = self._paramMap.get(self.getParam(name))
-        return self._defaultParamMap.get(self.getParam(name)) if value is None else value
+        self._setDefault(featuresCol="features", labelCol="label", patience=5, handleInvalid="keep")
+        self._setDefault(preset="balanced", hiddenLayers=None, dropout=None, epochs=None, weightDecay=None)
 
 
 class ClassifierParams(StageParams):
@@ -285,7 +303,7 @@ class RegressorParams(StageParams):
         self._setDefault(quantileProbabilities=[], quantilesCol="quantiles")
 
 
-class EstimatorParams(StageParams):
+class EstimatorParams(StageParams, TrainerParams):
     """The Params that hold objects. A fitted model lacks them, as it holds its own network and transforms."""
 
     model, getModel, setModel = _declare(
@@ -302,14 +320,45 @@ class EstimatorParams(StageParams):
     augment, getAugment, setAugment = _declare(
         "augment", transform_list, "functions like `transforms`, applied in training only"
     )
-    trainerOptions, getTrainerOptions, setTrainerOptions = _declare(
-        "trainerOptions",
-        lambda _, options: dict(options),
-        "more of SparkTrainer's arguments, such as port or callbacks",
+
+
+class RecommenderParams(CommonParams):
+    userCol, getUserCol, setUserCol = _declare("userCol", _name, "the column of the users' ids, of any type")
+    itemCol, getItemCol, setItemCol = _declare("itemCol", _name, "the column of the items' ids, of any type")
+    ratingCol, getRatingCol, setRatingCol = _declare(
+        "ratingCol", _name, "a column of ratings to predict; with None, each row is implicit feedback"
+    )
+    implicitPrefs, getImplicitPrefs, setImplicitPrefs = _declare(
+        "implicitPrefs",
+        lambda _, value: TypeConverters.toBoolean(value),
+        "whether ratingCol is the strength of implicit feedback, such as a count of plays, and not a rating",
+    )
+    timeCol, getTimeCol, setTimeCol = _declare(
+        "timeCol", _name, "a column of times or numbers that orders each user's events, to predict the next"
+    )
+    userFeaturesCols, getUserFeaturesCols, setUserFeaturesCols = _declare(
+        "userFeaturesCols", _names, "the columns that describe the user"
+    )
+    itemFeaturesCols, getItemFeaturesCols, setItemFeaturesCols = _declare(
+        "itemFeaturesCols", _names, "the columns that describe the item"
+    )
+    coldStartStrategy, getColdStartStrategy, setColdStartStrategy = _declare(
+        "coldStartStrategy",
+        _one_of("nan", "drop"),
+        "what transform does with an unknown user or item that has no features: 'nan' or 'drop'",
+    )
+    rank, getRank, setRank = _declare("rank", _whole(3), "how many factors each user and item has")
+    epochs, getEpochs, setEpochs = _declare(
+        "epochs", _whole(1), "passes over the users; None chooses by the log's size"
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(userCol="user", itemCol="item", implicitPrefs=False, userFeaturesCols=[], itemFeaturesCols=[])
+        self._setDefault(coldStartStrategy="nan", rank=64, epochs=None)
 
-def changed_params(stage: StageParams) -> set[str]:
+
+def changed_params(stage: CommonParams) -> set[str]:
     """Returns the names of the Params that are set to something other than their defaults."""
     given = stage._paramMap.items()
     return {param.name for param, value in given if value not in (None, [], stage._defaultParamMap.get(param))}

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException
 from pyspark.ml.param import Params
 from pyspark.ml.util import DefaultParamsReader, MLReader, MLWriter
+from pyspark.sql import DataFrame
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from distnn import storage
@@ -26,14 +27,18 @@ logger = logging.getLogger("distnn")
 _METADATA = "metadata"
 NOTE = "command.json"  # `distnn train` saves this file beside a stage.
 STAGE = Result("a saved stage", f"/{FOLDER}/", (f"/{FOLDER}", f"/{_METADATA}"), (f"/{NOTE}",))
+USERS = "users"  # A recommender's folder also has this table, of its users' factors.
 
 
 class StageWriter(MLWriter):
     """Saves a stage. The constructor serialises it, so a stage that cannot be saved fails before any overwriting."""
 
-    def __init__(self, stage: Params, parts: list[Part], excluded: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, stage: Params, parts: list[Part], excluded: tuple[str, ...] = (), users: DataFrame | None = None
+    ) -> None:
         super().__init__()
-        self._parts = parts
+        self._parts, self._users = parts, users
+        self._result = STAGE if users is None else with_users(STAGE)
         params, defaults = (
             {param.name: value for param, value in values.items() if param.name not in excluded}
             for values in (stage._paramMap, stage._defaultParamMap)
@@ -53,7 +58,7 @@ class StageWriter(MLWriter):
         if is_connect(spark):
             return self._save_over_connect(path, advice)
         files = HadoopStore(spark, path)
-        with saving(files.qualified(path), STAGE, advice, lambda: spark) as draft:
+        with saving(files.qualified(path), self._result, advice, lambda: spark) as draft:
             if files.mode(_within(path, FOLDER)):
                 self._check_holds_a_stage(path)
             self.write_folder(draft)
@@ -64,6 +69,8 @@ class StageWriter(MLWriter):
 
     def _write(self, path: str, mode: str) -> None:
         spark = self.sparkSession
+        if self._users is not None:
+            self._users.write.parquet(_within(path, USERS), mode, compression="snappy")
         parts = spark.createDataFrame(self._parts, from_arrow_schema(SCHEMA))
         parts.write.parquet(_within(path, FOLDER), mode, compression="snappy")
         metadata = json.dumps({**self._metadata, "sparkVersion": spark.version})
@@ -80,10 +87,12 @@ class StageWriter(MLWriter):
             raise refusal
 
     def _save_over_connect(self, path: str, advice: str | None) -> None:
-        """Keeps a spare copy while it rewrites the stage's two folders, as a client cannot move files."""
+        """Keeps a spare copy while it rewrites the stage's folders, as a client cannot move files."""
         if not (names := self._list_over_connect(path)):
             return self._write(path, "append")
-        STAGE._replace(files=()).check(path, advice, [*names, *{name.rpartition("/")[0] + "/" for name in names}])
+        self._result._replace(files=()).check(
+            path, advice, [*names, *{name.rpartition("/")[0] + "/" for name in names}]
+        )
         self._check_holds_a_stage(path)
         spare = f"{path}.{uuid.uuid4().hex[:8]}{storage.PARTIAL_SUFFIX}"
         try:
@@ -91,6 +100,8 @@ class StageWriter(MLWriter):
         except BaseException:
             self._delete_over_connect(spare)
             raise
+        if self._users is not None:  # They may have been read from the very table that is to be replaced.
+            self._users = _read_users(self.sparkSession, spare)
         try:
             self._empty(_within(path, _METADATA))  # Otherwise the new network could load with the old Params.
             self._write(path, "overwrite")
@@ -125,9 +136,11 @@ class StageWriter(MLWriter):
 
 
 class StageReader(MLReader):
-    def __init__(self, kind: type, make: Callable[[list[Part]], Any]) -> None:
+    """`make` gets the stage's parts and, with `has_users`, that table."""
+
+    def __init__(self, kind: type, make: Callable[..., Any], has_users: bool = False) -> None:
         super().__init__()
-        self._kind, self._make = kind, make
+        self._kind, self._make, self._has_users = kind, make, has_users
 
     def load(self, path: storage.Location) -> Any:
         path, spark = _for_spark(path), self.sparkSession
@@ -137,9 +150,18 @@ class StageReader(MLReader):
             if found != self._kind.__name__:
                 raise ValueError(f"it is a {found}, not a {self._kind.__name__}. Use {found}.load")
             rows = spark.read.schema(from_arrow_schema(SCHEMA)).parquet(_within(path, FOLDER)).collect()
-            stage = self._make([(name, part, bytes(content)) for name, part, content in rows])
+            parts = [(name, part, bytes(content)) for name, part, content in rows]
+            stage = self._make(parts, _read_users(spark, path)) if self._has_users else self._make(parts)
         DefaultParamsReader.getAndSetParams(stage._resetUid(metadata["uid"]), metadata)
         return stage
+
+
+def with_users(result: Result) -> Result:
+    return result._replace(tables=(*result.tables, f"/{USERS}"))
+
+
+def _read_users(spark: Any, path: str) -> DataFrame:
+    return spark.read.parquet(_within(path, USERS))
 
 
 def _for_spark(path: storage.Location) -> str:

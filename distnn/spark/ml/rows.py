@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -80,12 +80,12 @@ def frequent_values(
     return frequent
 
 
-def rows_checksum(rows: StageRows, roles: TableRoles) -> str:
+def rows_checksum(run: Callable[..., Any], df: DataFrame, names: Sequence[str]) -> str:
     """Returns a checksum that does not depend on the order of the rows."""
-    df = rows.df.select(columns_of(rows.df, roles.names))
+    df = df.select(columns_of(df, names))
     cells = (F.to_json(F.struct(name)) if "map<" in kind else name for name, kind in df.dtypes)  # Spark hashes no map.
     total = df.select(F.sum(F.xxhash64(*cells).cast("decimal(38, 0)")))
-    return str(rows.run("identifying the data", total.collect)[0][0])
+    return str(run("identifying the data", total.collect)[0][0])
 
 
 def predicted_rates(rows: StageRows, rates: BaseRates, network: Module) -> np.ndarray:

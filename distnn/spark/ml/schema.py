@@ -17,12 +17,13 @@ from pyspark.sql import types as T
 from distnn.data.columns import plain_errors
 from distnn.spark.columns import arrow_type, column_of, find_field, find_fields, is_vector, origin_of
 from distnn.spark.frames import kept, release
-from distnn.spark.ml.params import ClassifierParams, EstimatorParams, feature_names, label_names
+from distnn.spark.ml.params import ClassifierParams, EstimatorParams, RecommenderParams, feature_names, label_names
 from distnn.tabular.columns import ColumnFinder
 from distnn.tabular.fit import TableRoles
 
 _CODES = T.NumericType | T.BooleanType | T.StringType, "numbers, booleans or strings, or arrays or maps of those"
 _TEXTS = T.StringType, "strings, or arrays of them"
+_RECOMMENDER_FEATURES = "userFeaturesCols or itemFeaturesCols"
 _PLAIN_TYPES = _CODES[0] | T.DateType | T.DayTimeIntervalType | T.NullType
 
 
@@ -38,12 +39,12 @@ def table_roles(df: DataFrame, stage: EstimatorParams) -> TableRoles:
                 f"The label '{label.name}' is among the features, so the model would only copy it. Remove it."
             )
         if classifies:
-            _check_type(label, "labelCol", _CODES[0], "numbers, booleans or strings")
+            check_type(label, "labelCol", _CODES[0], "numbers, booleans or strings")
         else:
-            _check_type(label, "A regressor's labelCol", T.NumericType, "numbers")
+            check_type(label, "A regressor's labelCol", T.NumericType, "numbers")
     weight = find_field(df, stage.getWeightCol(), "weightCol") if stage.getWeightCol() else None
     if weight:
-        _check_type(weight, "weightCol", T.NumericType, "numbers")
+        check_type(weight, "weightCol", T.NumericType, "numbers")
     codes = _listed(df, stage.getCategoricalCols(), "categoricalCols", [*fields, *labels], _CODES)
     texts = _listed(df, stage.getTextCols(), "textCols", fields, _TEXTS)
     own_network = stage.getModel() is not None
@@ -77,7 +78,7 @@ def split_validation(
         yield df, given
         return
     field = find_field(df, indicator, "validationIndicatorCol")
-    _check_type(field, "validationIndicatorCol", T.BooleanType, "booleans")
+    check_type(field, "validationIndicatorCol", T.BooleanType, "booleans")
     flag = f"held_out_{uuid.uuid4().hex}"
     marked = F.when(column_of(field), F.lit(flag))  # A unique literal keeps two fits from sharing a cache.
     used = (column_of(each).alias(each.name) for each in find_fields(df, roles.names, "featuresCol"))
@@ -86,6 +87,21 @@ def split_validation(
         yield rows.where(F.isnull(flag)), rows.where(~F.isnull(flag))
     finally:
         release(rows)
+
+
+def feature_roles(df: DataFrame, names: Sequence[str], param: str, stage: RecommenderParams) -> TableRoles:
+    """Returns the roles of a recommender's user features or item features, which have no label."""
+    fields = find_fields(df, names, param)
+    both = find_fields(df, [*stage.getUserFeaturesCols(), *stage.getItemFeaturesCols()], param)
+    codes = _listed(df, stage.getCategoricalCols(), "categoricalCols", both, _CODES, _RECOMMENDER_FEATURES)
+    texts = _listed(df, stage.getTextCols(), "textCols", both, _TEXTS, _RECOMMENDER_FEATURES)
+    for field in fields:
+        _check_encodable(field)
+    codes |= {field.name for field in fields if _is_indexed(field)}
+    kinds = {field.name: arrow_type(field.dataType) for field in fields}
+    roles = TableRoles(list(kinds), {}, [], False, zone=_time_zone(df), categorical=codes, text=texts)
+    with plain_errors():
+        return roles.with_types(kinds)
 
 
 def label_type(field: T.StructField) -> type:
@@ -100,12 +116,17 @@ def indexed_count(field: T.StructField) -> int:
 
 
 def _listed(
-    df: DataFrame, names: Sequence[str], param: str, among: Sequence[T.StructField], allowed: tuple[Any, str]
+    df: DataFrame,
+    names: Sequence[str],
+    param: str,
+    among: Sequence[T.StructField],
+    allowed: tuple[Any, str],
+    holder: str = "featuresCol",
 ) -> frozenset[str]:
     """Checks the columns that a Param lists. They must be `among` these, or parts of them."""
     fields, finder = find_fields(df, names, param), ColumnFinder((field.name for field in among), str)
     if unused := [field.name for field in fields if not finder.find_path(field.name)[0]]:
-        raise ValueError(f"{param} has {unused}, which featuresCol does not. Add them there.")
+        raise ValueError(f"{param} has {unused}, which {holder} does not. Add them there.")
     for field in fields:
         kind = field.dataType
         while isinstance(kind, T.ArrayType):
@@ -113,7 +134,7 @@ def _listed(
         if isinstance(kind, T.MapType) and allowed is _CODES:
             kind = kind.valueType
         if not isinstance(kind, allowed[0]):
-            _check_type(field, param, *allowed)
+            check_type(field, param, *allowed)
     return frozenset(field.name for field in fields)
 
 
@@ -158,10 +179,10 @@ def _check_plain(field: T.StructField) -> None:
     if not is_vector(field.dataType):
         kinds = T.NumericType | T.BooleanType | T.ArrayType | T.BinaryType
         wanted = "numbers, arrays, vectors or binary. Without model=, raw columns are encoded"
-        _check_type(field, "With model=, featuresCol", kinds, wanted)
+        check_type(field, "With model=, featuresCol", kinds, wanted)
 
 
-def _check_type(field: T.StructField, subject: str, kinds: Any, wanted: str) -> None:
+def check_type(field: T.StructField, subject: str, kinds: Any, wanted: str) -> None:
     if not isinstance(field.dataType, kinds):
         raise TypeError(
             f"Column '{field.name}' has the type {field.dataType.simpleString()}. {subject} takes {wanted}."

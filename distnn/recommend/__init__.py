@@ -1,0 +1,1 @@
+"""Recommenders, without Spark: users' histories, what is learned from them, the fitted model and its format."""

@@ -1,0 +1,161 @@
+"""What a recommender learns from a batch of histories: to predict some of each user's events from the others.
+
+Without an order, a random half of the events is hidden. With one, a history is cut at random places, and the next few
+events are predicted. Ratings have a squared error. Other events have a softmax over a sample of the catalogue, which
+every replica draws alike and no other row of the batch is part of. So a row's loss does not depend on the replicas.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distnn import nn
+from distnn.autodiff import DifferentiableField, stack
+from distnn.autodiff.ops.dense import SparseField
+from distnn.autodiff.ops.histories import log_partition, pair_products
+from distnn.autodiff.ops.indexing import SparseParameter, embedding, sum_by_bag
+from distnn.data.values import Values, offsets_of, take
+from distnn.kernels.memory import FLOAT, Array
+from distnn.kernels.sparse import SparseRows
+from distnn.models.histories import Contexts, HistoryNetwork
+from distnn.nn.layers.basic import Constant
+from distnn.nn.random import generator, shared_generator
+from distnn.recommend.histories import Histories
+
+_SHOWN, _SHOWN_IN_ORDER = 0.6, 0.8  # The share of a context's events that the network sees.
+_CUT_SHARE, _LEAST_CUTS = 0.3, 1.5
+_NEXT_WEIGHTS = np.array([1.0, 0.7, 0.5], FLOAT)  # Of the events after a cut.
+_LENGTH_POWER = 0.6  # A user weighs this power of their events, so that a few busy ones do not decide the model.
+_HALF_TRUSTED = 12  # With so many users, an item's embedding has half of its full squared length.
+_AS_NEW = 0.15  # The share of users and items that a step knows by their features alone, if they have any.
+_INITIAL_SCALE = 0.1
+
+
+class _Questions(NamedTuple):
+    """Contexts with the user of each, and the events to predict, each with its context and its weight in the loss."""
+
+    contexts: Contexts
+    owners: Array
+    events: Array
+    asked_by: Array
+    weights: Array
+
+
+def contexts_of(histories: Histories, priors: Array, spread: float | None) -> Contexts:
+    """Returns each whole history as a context. `spread` is the ratings' standard deviation, or None without ratings."""
+    items, values, bounds = histories.items, histories.values, (histories.offsets[:-1], histories.offsets[1:])
+    if spread is None:
+        return Contexts(items, np.log2(1 + values), None, *bounds)
+    return Contexts(items, np.ones_like(values), (values - priors[items]) / FLOAT.type(spread), *bounds)
+
+
+class Learner(nn.Module):
+    """Trains a `HistoryNetwork` and the items' embeddings. For each user it returns the summed loss and its weight.
+
+    `users` counts each item's users. `priors` are the items' scores before anything is known of a user, and `features`
+    their encoded features. A step samples about `negatives` items.
+    """
+
+    def __init__(
+        self,
+        network: HistoryNetwork,
+        users: Array,
+        priors: Array,
+        features: Sequence[Values],
+        spread: float | None,
+        negatives: int,
+    ) -> None:
+        super().__init__()
+        self.network, self.spread, self.negatives = network, spread, negatives
+        self.embeddings = SparseParameter(
+            generator().standard_normal((len(users), network.mix.out_features), FLOAT) * FLOAT.type(_INITIAL_SCALE)
+        )
+        self.priors, self.trust = Constant(priors), Constant(np.sqrt(users / (users + _HALF_TRUSTED)))
+        # Each item has a stretch of whole numbers, one for each of its users.
+        self.stretches = Constant(offsets_of(users))
+        self.features = list(map(_ConstantRows, features))
+
+    def item_vectors(self, items: Array) -> DifferentiableField:
+        trust = self.trust.value[items]
+        if self.training and self.features:
+            trust = trust * (generator().random(len(items)) >= _AS_NEW)
+        features = [each.take(items) for each in self.features]
+        return self.network.item_vectors(embedding(items, self.embeddings), trust, features)
+
+    def forward(self, items: SparseField, values: SparseField, *features: DifferentiableField) -> DifferentiableField:
+        histories = Histories.from_rows(items.rows, values.rows)
+        sampled, chances = self._sample() if self.spread is None else (np.empty(0, np.int64), np.empty(0))
+        touched, rows = np.unique(np.concatenate([histories.items, sampled]), return_inverse=True)
+        rows, sampled_rows = np.split(rows, [len(histories.items)])
+        whole = contexts_of(histories, self.priors.value, self.spread)._replace(rows=rows)
+        contexts, owners, events, asked_by, weights = self._ask(histories, whole)
+
+        vectors, priors = self.item_vectors(touched), self.priors.value[touched]
+        users = self.network(vectors, contexts, features, owners)
+        scores = pair_products(users, asked_by, vectors, rows[events])
+        if whole.surprises is not None:
+            losses = (scores - (whole.surprises[events] - contexts.leniency()[asked_by])).square()
+        else:
+            barred = self._seen(histories, contexts, sampled_rows, len(touched))
+            offsets = priors[sampled_rows] - np.log(chances)
+            all_items = log_partition(users, embedding(sampled_rows, vectors), offsets, barred)
+            losses = nn.functional.softplus(all_items[asked_by] - scores - priors[rows[events]])
+        return sum_by_bag(stack([losses * weights, weights], 1), histories.owners[events], len(histories))
+
+    def _sample(self) -> tuple[Array, Array]:
+        """Returns items that lie at equal steps along the stretches, and the chance that each had of being taken."""
+        ends = self.stretches.value
+        if len(ends) - 1 <= self.negatives:
+            return np.arange(len(ends) - 1), np.ones(len(ends) - 1)
+        step = ends[-1] / self.negatives
+        points = ((np.arange(self.negatives) + shared_generator().random()) * step).astype(np.int64)
+        items = np.unique(np.searchsorted(ends, points.clip(max=ends[-1] - 1), "right") - 1)
+        return items, np.minimum(1, (ends[items + 1] - ends[items]) / step)
+
+    def _ask(self, histories: Histories, whole: Contexts) -> _Questions:
+        rng, owners, lengths = generator(), histories.owners, histories.lengths[histories.owners]
+        is_shown = rng.random(len(owners)) < (_SHOWN_IN_ORDER if self.network.ordered else _SHOWN)
+        if self.network.user_tower is not None:
+            is_shown &= (rng.random(len(histories)) >= _AS_NEW)[owners]
+        contexts = whole._replace(weights=whole.weights * is_shown)
+        weights = whole.weights * (lengths ** (_LENGTH_POWER - 1)).astype(FLOAT)
+        if not self.network.ordered:
+            hidden = np.flatnonzero(~is_shown)
+            return _Questions(contexts, np.arange(len(histories)), hidden, owners[hidden], weights[hidden])
+        chances = np.clip(_LEAST_CUTS / lengths, _CUT_SHARE, 1).astype(FLOAT)
+        cuts = np.flatnonzero(rng.random(len(owners)) < chances)
+        asked_by, ahead = np.nonzero(np.arange(len(_NEXT_WEIGHTS)) < (lengths - histories.positions)[cuts, None])
+        events, contexts = cuts[asked_by] + ahead, contexts._replace(starts=whole.starts[owners[cuts]], stops=cuts)
+        return _Questions(contexts, owners[cuts], events, asked_by, (weights / chances)[events] * _NEXT_WEIGHTS[ahead])
+
+    def _seen(self, histories: Histories, contexts: Contexts, sampled_rows: Array, rows: int) -> tuple[Array, Array]:
+        """Returns each user's sampled items that are in the context. Without an order, no item can come twice."""
+        places = np.full(rows, -1)
+        places[sampled_rows] = np.arange(len(sampled_rows))
+        seen = np.flatnonzero((places[contexts.rows] >= 0) & (contexts.weights > 0) & (not self.network.ordered))
+        return histories.owners[seen], places[contexts.rows[seen]]
+
+
+class LearnerLoss(nn.Loss):
+    """Adds up what a `Learner` returns."""
+
+    def total(self, output: Any, *labels: Any, weights: ArrayLike | None = None) -> tuple[DifferentiableField, float]:
+        return output[:, 0].sum(), float(output.forward[:, 1].sum(dtype=np.float64))
+
+
+class _ConstantRows(nn.Module):
+    """Holds dense or sparse rows as constants, which a task's replicas share."""
+
+    def __init__(self, rows: Values) -> None:
+        super().__init__()
+        self.width = rows.width if isinstance(rows, SparseRows) else None
+        arrays = (rows.offsets, rows.indices, rows.values) if isinstance(rows, SparseRows) else (rows,)
+        self.parts = list(map(Constant, arrays))
+
+    def take(self, rows: Array) -> Values:
+        first, *others = (each.value for each in self.parts)
+        return take(first if self.width is None else SparseRows(first, others[0], others[1], self.width), rows)

@@ -1,0 +1,1 @@
+"""`NeuralRecommender` and its model."""

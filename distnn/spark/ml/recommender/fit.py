@@ -1,0 +1,140 @@
+"""Fits a recommender to a DataFrame of events, as an estimator's Params say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from distnn.data.arrow import Columns
+from distnn.data.columns import plain_errors, store
+from distnn.data.summary import Packed, no_rows, pack
+from distnn.recommend import fit as recipe
+from distnn.recommend.fit import Catalogue, Design, Features
+from distnn.recommend.histories import MOST_ITEMS, Histories
+from distnn.recommend.model import FittedRecommender
+from distnn.recommend.objectives import Learner, LearnerLoss
+from distnn.spark.engine import Engine
+from distnn.spark.frames import EncodedFrame, kept, release
+from distnn.spark.memory import check_fits
+from distnn.spark.ml.fit import category_options, engine_for, survey
+from distnn.spark.ml.params import changed_params
+from distnn.spark.ml.recommender.events import ITEM, ITEMS, RATING, USER, USERS, VALUES, Log
+from distnn.spark.ml.recommender.factors import collected, item_places, user_table
+from distnn.spark.ml.recommender.model import cached_users
+from distnn.spark.ml.rows import reading, rows_checksum
+from distnn.spark.ml.schema import feature_roles
+from distnn.spark.trainer import SparkTrainer
+from distnn.tabular.fit import TableRoles, fit_encoder, table_inputs
+from distnn.tabular.model import TableEncoder
+from distnn.train import fingerprint
+from distnn.train.history import History
+from distnn.train.trainer import without_hints
+
+_HELD = "distnn_held"
+_DRAWS = 2**30
+_TRAINING_COPIES = 7  # A task has the weights and Adam's two moments, a snapshot of those, and one being sent.
+_NOT_IN_FOLDERS = {"trainerOptions", "checkpointDir", "coldStartStrategy", "predictionCol"}
+
+
+def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataFrame, History]:
+    """Returns the model, its users' factors, and the record of its training."""
+    engine, log = engine_for(stage, df), Log.of(df, stage)
+    params = "userFeaturesCols", "itemFeaturesCols"
+    of_users, of_items = (feature_roles(df, stage._value(param), param, stage) for param in params)
+    rows, spread = log.measure(engine)
+    with ExitStack() as cleanup:
+
+        def cached(frame: DataFrame) -> DataFrame:
+            cleanup.callback(release, frame)
+            return kept(frame)
+
+        events = cached(log.events(rows, engine.cores()))
+        items = log.items(events, of_items.features)
+        items = cached(items.repartition(engine.cores())) if of_items.features else items
+        catalogue = _catalogue(engine, stage, items, of_items, log.has_ratings)
+        histories = cached(log.histories(events, item_places(df.sparkSession, catalogue.ids), of_users.features))
+        users, count, marked = _mark_held_out(engine, histories, stage.getSeed())
+
+        features = _features(engine, stage, histories, of_users), _features(engine, stage, items, of_items)
+        design = Design(catalogue, "time" in log.columns, spread, *features)
+        learner = design.learner(stage.getRank(), count, stage.getSeed())
+        history = _train(engine, stage, learner, marked, design.user_features, users, count)
+        model = design.fitted(learner, history.epochs)
+        if held := collected(engine, marked.where(F.col(_HELD) > 0), USER, "reading the held-out events"):
+            model = recipe.calibrated(model, *_split(held), [held[name] for name in of_users.features])
+        return model, cached_users(engine, user_table(histories, model, of_users.features)), history
+
+
+def _catalogue(engine: Engine, stage: Any, items: DataFrame, roles: TableRoles, has_ratings: bool) -> Catalogue:
+    """Collects the items, unless they are too many to train."""
+    count = engine.run("counting the items", items.count)
+    if not count:
+        raise no_rows("training")
+    if count > MOST_ITEMS:
+        raise ValueError(f"The log has {count:,} items, and the limit is {MOST_ITEMS:,}. Leave out the rarest.")
+    subject, size = f"The table of {count:,} items with rank={stage.getRank()}", 4 * count * stage.getRank()
+    check_fits(engine, subject, _TRAINING_COPIES * size, stage.getReplicas(), "lower rank, or leave out rare items")
+    columns = collected(engine, items, ITEM, "reading the items") or {}
+    ratings = columns[RATING].to_numpy() if has_ratings else None
+    return Catalogue(
+        columns[ITEM], columns[USERS].to_numpy(), ratings, {name: columns[name] for name in roles.features}
+    )
+
+
+def _mark_held_out(engine: Engine, histories: DataFrame, seed: int) -> tuple[int, int, DataFrame]:
+    """Returns the numbers of users and events, and the histories with how many of their last events are held out."""
+    length = F.size(ITEMS)
+    spare = F.when(length > 1, F.least(F.ceil(length / recipe.HELD_EVERY), F.lit(recipe.MOST_HELD))).otherwise(0)
+    [(users, events, available)] = engine.run(
+        "reading the histories", histories.agg(F.count("*"), F.sum(length), F.sum(spare)).collect
+    )
+    draw = F.pmod(F.xxhash64(USER, F.lit(str(seed))), F.lit(_DRAWS))
+    is_held = draw < round(recipe.held_out_share(events, available) * _DRAWS)
+    return users, events, histories.withColumn(_HELD, F.when(is_held, spare).otherwise(0))
+
+
+def _features(engine: Engine, stage: Any, df: DataFrame, roles: TableRoles) -> Features | None:
+    if not roles.features:
+        return None
+    with reading(engine, [df], roles) as (rows,), plain_errors():
+        roles, statistics, _ = survey(roles, rows, None)
+        encoder = fit_encoder(roles, statistics, category_options(stage, rows, roles, statistics))
+        return Features(encoder, table_inputs(encoder, statistics))
+
+
+def _train(
+    engine: Engine,
+    stage: Any,
+    learner: Learner,
+    histories: DataFrame,
+    features: Features | None,
+    users: int,
+    events: int,
+) -> History:
+    settings = stage.getEpochs(), stage.getBatchSize(), stage.getLearningRate()
+    batch_size, course, optimizer = recipe.training(learner, users, events, *settings)
+    encoder = features.encoder if features else None
+    names = [ITEMS, VALUES, _HELD, *(encoder.names if encoder else [])]
+    options = {"exchange": "auto", **(stage.getTrainerOptions() or {})}
+    options |= {"batch_size": batch_size, "replicas": stage.getReplicas(), "seed": stage.getSeed()}
+    if folder := stage.getCheckpointDir():
+        facts = sorted((name, repr(stage._value(name))) for name in changed_params(stage) - _NOT_IN_FOLDERS)
+        rows = [rows_checksum(engine.run, histories, names)]
+        options["checkpoint_dir"] = fingerprint.run_folder(folder, learner, facts, rows, [])
+    trainer = without_hints(SparkTrainer(learner, LearnerLoss(), optimizer, **options), ["batch_size", "replicas"])
+    return trainer.fit(EncodedFrame(engine.frame(histories, names), partial(_encode, encoder)), course)
+
+
+def _split(columns: Columns) -> tuple[Histories, Histories]:
+    return Histories.from_arrow(columns[ITEMS], columns[VALUES]).split(columns[_HELD].to_numpy())
+
+
+def _encode(encoder: TableEncoder | None, batches: Iterable[Columns], source: str) -> Iterator[Packed]:
+    for columns in batches:
+        events = [store("The events", rows) for rows in _split(columns)[0].to_rows()]
+        yield pack([*events, *(encoder.read(columns) if encoder else [])], [])
