@@ -4,12 +4,9 @@ Each gets a fresh application on local[2], and is timed from the call. XGBoost's
 assembling that it needs. The label depends on 17 numbers and 6 strings, through trends, waves, steps and products.
 """
 
-import multiprocessing
 import tempfile
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +16,6 @@ import pyarrow.parquet as pq
 from pyspark.ml import Pipeline
 from pyspark.ml.evaluation import BinaryClassificationEvaluator
 from pyspark.ml.feature import StringIndexer, VectorAssembler
-from pyspark.sql import SparkSession
 
 from benchmarks import spark_support as support
 from distnn.spark import NeuralClassifier
@@ -44,8 +40,7 @@ def run(args):
         write_table(folder / "train", args.rows, args.columns, rng)
         write_table(folder / "test", max(1000, args.rows // 10), args.columns, rng)
         for name in args.models:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                yield {"model": name, **process.submit(_application, name, folder, args).result()}
+            yield {"model": name, **support.in_new_process(_application, name, folder, args)}
 
 
 def write_table(folder, rows, scale, rng):
@@ -72,13 +67,10 @@ def _table(rows, scale, rng):
 
 
 def _application(name, folder, args):
-    # Spark's own defaults apply, such as compressed shuffles, so this is no `local_session`.
-    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", args.memory)
-    with builder.config("spark.ui.showConsoleProgress", "false").getOrCreate() as spark:
-        spark.sparkContext.setLogLevel("ERROR")
+    with support.default_session(args.memory) as spark:
         train, test = (spark.read.parquet((folder / part).as_uri()) for part in ("train", "test"))
         estimator = _stage(train, args) if name == "distnn" else trees(train, args)
-        with _step_times() as steps, _worker_peaks() as peaks:
+        with _step_times() as steps, support.worker_peaks() as peaks:
             start = time.perf_counter()
             model, fit_s = support.timed(estimator.fit, train)
         auc = BinaryClassificationEvaluator(numBins=0).evaluate(model.transform(test))
@@ -114,25 +106,3 @@ def _step_times():
 
     with mock.patch.object(Progress, "on_progress", note):
         yield times
-
-
-@contextmanager
-def _worker_peaks():
-    """Lists the workers' peak memory once a second, as a worker may exit before the fit ends."""
-    peaks, ended = [], threading.Event()
-
-    def watch():
-        while True:
-            is_last = ended.wait(1)
-            with suppress(OSError, ValueError):  # A worker has just exited, or none has started.
-                peaks.append(support.peak_mib(support.worker_processes()))
-            if is_last:
-                return
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    try:
-        yield peaks
-    finally:
-        ended.set()
-        watcher.join()

@@ -1,14 +1,18 @@
 """What the benchmarks on Spark share: a session, cached frames, the recipe, and the workers' memory."""
 
 import contextlib
+import multiprocessing
 import os
 import tempfile
+import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyspark.sql import SparkSession
 
 from benchmarks import workloads
 from chaos.workload import connect_session
@@ -53,6 +57,19 @@ def session(cores=2, connect=False):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with connect_session(f"local[{cores}]") if connect else local_session(cores) as spark:
         yield spark
+
+
+def default_session(memory):
+    """Spark's own defaults apply, such as compressed shuffles, so this is no `local_session`."""
+    builder = SparkSession.builder.master("local[2]").config("spark.driver.memory", memory)
+    spark = builder.config("spark.ui.showConsoleProgress", "false").getOrCreate()
+    spark.sparkContext.setLogLevel("ERROR")
+    return spark
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 @contextlib.contextmanager
@@ -115,3 +132,25 @@ def peak_mib(pids):
 def reset_peaks(pids):
     for pid in pids:
         Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+@contextlib.contextmanager
+def worker_peaks():
+    """Lists the workers' peak memory once a second, as a worker may exit before the fit ends."""
+    peaks, ended = [], threading.Event()
+
+    def watch():
+        while True:
+            is_last = ended.wait(1)
+            with contextlib.suppress(OSError, ValueError):  # A worker has just exited, or none has started.
+                peaks.append(peak_mib(worker_processes()))
+            if is_last:
+                return
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peaks
+    finally:
+        ended.set()
+        watcher.join()

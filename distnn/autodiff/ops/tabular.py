@@ -64,7 +64,7 @@ def weighted_rows(x: DifferentiableField, table: DifferentiableField) -> Differe
 
 def added_rows(source: Array, source_rows: Array, weights: Array, target_rows: Array, count: int) -> Array:
     """Returns `count` rows of zeros, after adding `source[source_rows[i]] * weights[i]` to row `target_rows[i]`."""
-    target, weights = zeros((count, source.shape[1])), np.require(weights, FLOAT, "CW")
+    target, weights = zeros((count, source.shape[1])), np.require(weights, FLOAT, ["C", "W"])
     kernels.add_weighted_rows(float_matrix(source), source_rows, weights, target_rows, target)
     return target
 
