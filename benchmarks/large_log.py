@@ -57,7 +57,7 @@ def write_log(folder, events, items):
 def _application(name, folder, args):
     with support.default_session(args.memory) as spark, support.worker_peaks() as peaks:
         train, test = (spark.read.parquet((folder / f"{part}.parquet").as_uri()) for part in ("train", "test"))
-        model, fit_s = support.timed(_stage(name).fit, train)
+        model, fit_s = support.timed(_stage(name).fit, train.withColumn("rating", F.lit(1.0)))
         users = spark.range(round(args.share * args.events / EVENTS_PER_USER)).toDF("user")
         lists = model.recommendForAllUsers(TOP) if args.share == 1 else model.recommendForUserSubset(users, TOP)
         _, recommend_s = support.timed(lists.write.parquet, path := (folder / name).as_uri())
@@ -71,4 +71,4 @@ def _application(name, folder, args):
 def _stage(name):
     if name.startswith("distnn"):
         return NeuralRecommender(timeCol="time" if name == "distnn-time" else None)
-    return ALS(implicitPrefs=True, ratingCol="", rank=int(name[4:]), numUserBlocks=2, numItemBlocks=2, seed=0)
+    return ALS(implicitPrefs=True, rank=int(name[4:]), numUserBlocks=2, numItemBlocks=2, seed=0)

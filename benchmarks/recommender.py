@@ -85,9 +85,9 @@ def _als(path, test, settings):
     """ALS cannot exclude items, so its factors are ranked here. With a block for each core it is at its fastest."""
     results, had = [], pd.read_parquet(path)
     with support.default_session("4g") as spark:
-        train = spark.read.parquet(path.as_uri())
+        train = spark.read.parquet(path.as_uri()).selectExpr("*", "1.0F rating")
         for each in settings:
-            stage = ALS(implicitPrefs=True, ratingCol="", numUserBlocks=2, numItemBlocks=2, seed=0, **each)
+            stage = ALS(implicitPrefs=True, numUserBlocks=2, numItemBlocks=2, seed=0, **each)
             model, fit_s = support.timed(stage.fit, train)
             users, items = (
                 frame.toPandas().set_index("id").features for frame in (model.userFactors, model.itemFactors)

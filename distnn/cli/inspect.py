@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from pyspark.sql import functions as F
 
 from distnn import load, storage
-from distnn.cli import images
+from distnn.cli import images, recommender
 from distnn.cli.columns import with_types
 from distnn.cli.options import Dialect, start_spark
 from distnn.cli.read import Source, find_source, read_table
-from distnn.interop import load_stage
+from distnn.interop import load_recommender, load_stage
 from distnn.nn import Module
 from distnn.tabular.columns import listed, shown
 from distnn.train.history import Record
@@ -22,7 +22,7 @@ def describe(path: str, dialect: Dialect) -> Iterator[str]:
         return _network(load(path))
     metadata = storage.list_files(storage.join(path, "metadata"))  # An Iceberg table has that folder too.
     if any(name.startswith("part-") for name in metadata) and not dialect.format:
-        return _stage(path)
+        return _recommender(path) if recommender.is_saved_at(path) else _stage(path)
     source = find_source(path, dialect.format)
     return _table(source, dialect) if source.is_table else _images(source)
 
@@ -41,7 +41,22 @@ def _stage(path: str) -> Iterator[str]:
     yield "Features:"
     yield from _aligned(stage.describe())
     yield from _network(stage.network)
-    epochs = stage.history
+    yield from _history(stage.history)
+
+
+def _recommender(path: str) -> Iterator[str]:
+    model = load_recommender(path)
+    (items, rank), feedback = model.item_factors.shape, "clicks" if model.scoring.spread is None else "ratings"
+    yield f"Recommends among {items:,} items with {rank} factors, from {feedback}{' in order' * model.network.ordered}."
+    for title, encoder in ("User features:", model.user_encoder), ("Item features:", model.item_encoder):
+        if encoder:
+            yield title
+            yield from _aligned(encoder.describe())
+    yield from _network(model.network)
+    yield from _history(model.history)
+
+
+def _history(epochs: list[Record]) -> Iterator[str]:
     yield f"Trained for {len(epochs)} epochs:"
     yield from _aligned({f"epoch {record['epoch']}": _scores(record) for record in epochs[-_SHOWN_EPOCHS:]})
 

@@ -20,6 +20,7 @@ _USER_ERRORS = (ValueError, TypeError, OSError, ImportError, RuntimeError, Float
 _MAX_CHARACTERS = 1000
 _SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _OVERWRITE = click.option("--overwrite", is_flag=True, help="Replace an earlier result at --out.")
+_EXCLUDE = click.option("--exclude", metavar="DATA", help="Recommenders: pairs to leave out, such as the training log.")
 
 
 class OneLineGroup(click.Group):
@@ -91,7 +92,7 @@ def _print_script(ctx: click.Context, _: Any, wanted: bool) -> None:
     "--script", is_flag=True, callback=_print_script, expose_value=False, help="Print the file to give spark-submit."
 )
 def main() -> None:
-    """Train neural networks on Spark, from tables and images.
+    """Train neural networks on Spark, from tables, images and click logs.
 
     \b
       distnn train adult.csv --label income --out model
@@ -108,7 +109,7 @@ def main() -> None:
     """
 
 
-@main.command(short_help="Train a model on a table or on images.")
+@main.command(short_help="Train a model on a table, on images or on a click log.")
 @click.argument("data")
 @click.option("--label", metavar="COLUMN", help="The column to predict, by name or number. [default: label]")
 @click.option("--out", required=True, metavar="FOLDER", help="Where to save the model.")
@@ -134,6 +135,12 @@ def main() -> None:
 @click.option("--network", type=click.Choice(_NETWORKS), help="Images. [default: lenet5 for IDX, or else resnet20]")
 @click.option("--image-size", type=click.IntRange(8, 1024), help="Images: the side in pixels. [default: the network's]")
 @click.option("--augment", is_flag=True, help="Images: shift and mirror them at random.")
+@click.option("--user", metavar="COLUMN", help="Click logs: the users' ids. With --item, it trains a recommender.")
+@click.option("--item", metavar="COLUMN", help="Click logs: the items' ids.")
+@click.option("--time", metavar="COLUMN", help="Click logs: the events' times, to predict what comes next.")
+@click.option("--rating", metavar="COLUMN", help="Click logs: ratings to predict. [default: each row is a click]")
+@column_list("--user-features", "Click logs: the columns that describe the user.")
+@column_list("--item-features", "Click logs: the columns that describe the item.")
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True, help="Fixes the randomness.")
 @click.option("--replicas", type=COUNT, help="Copies of the model that share a step. [default: the cores]")
 @click.option("--checkpoint-dir", metavar="FOLDER", help="Keep checkpoints here, and resume from them.")
@@ -144,14 +151,17 @@ def train(data: str, out: str, overwrite: bool, dialect: Dialect, **options: Any
     \b
       distnn train adult.csv --label income --ignore id --out model
       distnn train photos/train --validation photos/test --out model
+      distnn train clicks.csv --user visitor --item page --time at --out model
 
-    Every column but the label is a feature: numbers, categories, free text, dates, arrays and objects, with gaps or
-    without. A label of text, booleans or up to 20 whole numbers is classified, and any other is regressed. The same
-    data, --seed and --replicas give the same model.
+    In a table, every column but the label is a feature: numbers, categories, free text, dates, arrays and objects, with
+    gaps or without. A label of text, booleans or up to 20 whole numbers is classified, and any other is regressed. The
+    same data, --seed and --replicas give the same model.
     """
+    from distnn.cli import recommender
     from distnn.cli.train import TrainOptions, train
 
-    train(data, out, overwrite, dialect, TrainOptions(**options))
+    given = TrainOptions(**options)
+    (recommender.train if given.first_of(*recommender.OPTIONS) else train)(data, out, overwrite, dialect, given)
 
 
 @main.command(short_help="Measure a model on labelled data.")
@@ -162,19 +172,26 @@ def train(data: str, out: str, overwrite: bool, dialect: Dialect, **options: Any
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option("--report", metavar="FILE", help="Also write an HTML page of curves, tables and the columns' effects.")
 @click.option("--overwrite", is_flag=True, help="Replace the file at --report.")
+@_EXCLUDE
 @reads_data
-def evaluate(model: str, data: str, as_json: bool, **options: Any) -> None:
+def evaluate(model: str, data: str, as_json: bool, exclude: str | None, **options: Any) -> None:
     """Measure MODEL on DATA, which has labels.
 
     \b
       distnn evaluate model test.csv --report review.html
 
     A classifier gets accuracy, F1, log loss and, for two classes, AUC. A regressor gets RMSE, MAE and R2. Of a CIFAR-10
-    or IDX folder, the test images are used.
+    or IDX folder, the test images are used. A recommender gets NDCG and recall among its 10 best items, and with
+    ratings RMSE.
     """
-    from distnn.cli import score
+    from distnn.cli import recommender, score
 
-    scores = score.evaluate(model, data, **options)
+    if recommender.is_saved_at(model):
+        scores = recommender.evaluate(model, data, exclude, **options)
+    elif exclude:
+        raise ValueError("--exclude applies only to a recommender.")
+    else:
+        scores = score.evaluate(model, data, **options)
     lines = (f"{name:9} {value:{'.5g' if isinstance(value, float) else ''}}" for name, value in scores.items())
     click.echo(json.dumps(scores) if as_json else "\n".join(lines))
 
@@ -189,14 +206,34 @@ def predict(model: str, data: str, out: str | None, overwrite: bool, dialect: Di
     """Write DATA's rows with MODEL's predictions.
 
     The new columns are 'prediction' and, for a classifier, 'confidence' and a 'probability_CLASS' for each class. A
-    regressor that was trained with --quantiles adds a 'quantile_P' for each.
+    regressor that was trained with --quantiles adds a 'quantile_P' for each. A recommender scores each row's user and
+    item.
 
     An --out that ends in .csv, .tsv, .jsonl or .parquet is one file. Any other is a folder of parts, which suits large
     data: CSV or JSON lines if DATA is, and otherwise Parquet.
     """
-    from distnn.cli import score
+    from distnn.cli import recommender, score
 
-    score.predict(model, data, out, overwrite, dialect)
+    (recommender.predict if recommender.is_saved_at(model) else score.predict)(model, data, out, overwrite, dialect)
+
+
+@main.command(short_help="List a recommender's best items for each user.")
+@click.argument("model")
+@click.option("--top", type=COUNT, default=10, show_default=True, help="Items for each user.")
+@click.option("--users", metavar="DATA", help="Only for the users in this table. [default: all]")
+@_EXCLUDE
+@click.option("--out", metavar="PATH", help="Where to write, as for predict. [default: show the first rows]")
+@_OVERWRITE
+@reads_data
+def recommend(model: str, **options: Any) -> None:
+    """Write a row for each user and each of their best items, with its 'rank' and 'score'.
+
+    \b
+      distnn recommend model --exclude clicks.csv --out best.csv
+    """
+    from distnn.cli import recommender
+
+    recommender.recommend(model, **options)
 
 
 @main.command(short_help="Describe a model, or show how data is read.")

@@ -24,6 +24,8 @@ COUNT = click.IntRange(min=1)
 _FORMATS = ("csv", "parquet", "json", "libsvm", "images", "cifar", "idx")
 _PARAM_OPTIONS = {"categoricalCols": "--categorical", "textCols": "--text", "featuresCol": "--features"}
 _PARAM_OPTIONS |= {"initialModel": "--initial-model", "quantileProbabilities": "--quantiles"}
+_PARAM_OPTIONS |= {f"{role}Col": f"--{role}" for role in ("user", "item", "time", "rating")}
+_PARAM_OPTIONS |= {f"{role}FeaturesCols": f"--{role}-features" for role in ("user", "item")}
 _SQL_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",  # So that a file reads the same on every machine.
     "spark.sql.legacy.javaCharsets": "true",  # Spark 4 otherwise refuses cp1252.

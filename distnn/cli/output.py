@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import click
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from distnn import storage
-from distnn.cli.options import start_spark
+from distnn.cli.options import Dialect, start_spark
 from distnn.spark.ml.persistence import NOTE, STAGE
 from distnn.spark.results import Result, saving, spark_path
 from distnn.storage.writing import store_of
@@ -21,6 +23,7 @@ FILE, PARTS = Result("a file"), Result("an earlier folder of predictions", f"/{M
 MODEL = STAGE._replace(noun="a model that distnn train saved", marker=f"/{NOTE}")
 
 _NOTE_VERSION = 1
+_SHOWN_ROWS = 20
 _ENDINGS = {".csv": "csv", ".tsv": "tsv", ".jsonl": "json", ".json": "json", ".parquet": "parquet"}
 _NOT_WRITTEN = (".xlsx", ".xls", ".gz", ".zip", ".txt")
 # A formula starts with = + - or @, but signs alone, a number, or words without a cell's address are harmless.
@@ -53,6 +56,9 @@ class Note(NamedTuple):
     missing: list[str]  # The values given to --na.
     decimal_marks: list[str]
 
+    def applied_to(self, dialect: Dialect) -> Dialect:
+        return replace(dialect, missing=(*dialect.missing, *self.missing), training_marks=self.decimal_marks)
+
 
 def save_model(model: Any, note: Note, folder: str) -> None:
     model.write().write_folder(folder)
@@ -81,6 +87,24 @@ def file_format(out: str) -> str | None:
             f"--out can end in {', '.join(_ENDINGS)}, or name a folder, but it is {storage.without_credentials(out)!r}."
         )
     return next((format for ending, format in _ENDINGS.items() if out.lower().endswith(ending)), None)
+
+
+def deliver(
+    make: Callable[[], tuple[DataFrame, list[str]]],
+    out: str | None,
+    overwrite: bool,
+    format: str,
+    inputs: Sequence[str | None],
+) -> None:
+    """Shows or writes the rows that `make` returns with their columns' names. `format` is that of a folder."""
+    if out is None:
+        frame, names = make()
+        frame.toDF(*names).show(_SHOWN_ROWS)
+        return
+    named_format = file_format(out)
+    with writing(out, overwrite, FILE if named_format else PARTS, inputs) as draft:
+        write_rows(*make(), named_format or format, draft, one_file=named_format is not None)
+    click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")
 
 
 def write_rows(frame: DataFrame, names: list[str], format: str, target: str, one_file: bool) -> None:

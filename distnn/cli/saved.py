@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -20,7 +19,7 @@ from distnn.spark.columns import quoted
 from distnn.tabular.bags import Text
 from distnn.tabular.columns import listed, shown
 from distnn.tabular.encodings import Category, Encoding, Number, Time, Vector
-from distnn.tabular.model import processing_of
+from distnn.tabular.model import Encoder, processing_of
 from distnn.tabular.targets import Several
 from distnn.tabular.text_forms import Forms, Tally
 
@@ -65,17 +64,15 @@ class SavedModel:
         self, source: Source, dialect: Dialect, label: str | None = None, weight: str | None = None
     ) -> Rows:
         stage, note = self.stage, self.note
-        whole = {each.name: each for each in self._encoder.encodings if not each.source}
-        encodings = {name: whole[own] for name, own in zip(stage.features, self._encoder.names) if own in whole}
-        wanted = {name: _family(encodings.get(name)) for name in stage.features}
+        encodings = whole_encodings(stage.features, self._encoder)
+        wanted = {name: family_for(encodings.get(name)) for name in stage.features}
         if weight:
             wanted.setdefault(weight, "number")
         if label:
             wanted[label] = "text" if stage.labels and isinstance(stage.labels[0], str) else "number"
         orders = [note.columns, [name for name in note.columns if name != stage.label_col]] if note.columns else []
         width = next((each.size for each in encodings.values() if isinstance(each, Vector)), None)
-        dialect = replace(dialect, missing=(*dialect.missing, *note.missing), training_marks=note.decimal_marks)
-        table = read_table(start_spark(), source, dialect, list(wanted), width)
+        table = read_table(start_spark(), source, note.applied_to(dialect), list(wanted), width)
         table, typed = columns.as_in_training(table, wanted, orders, label)
         if categories := {name: each for name, each in encodings.items() if isinstance(each, Category) and each.values}:
             _warn_of_new_values(typed, categories)
@@ -94,7 +91,13 @@ class SavedModel:
         return frame.withColumnRenamed("features", self.stage.features[0]), own
 
 
-def _family(encoding: Encoding | None) -> str | None:
+def whole_encodings(names: list[str], encoder: Encoder) -> dict[str, Encoding]:
+    """Returns the encodings of those of the encoder's columns, here called `names`, that it takes whole."""
+    whole = {each.name: each for each in encoder.encodings if not each.source}
+    return {name: whole[own] for name, own in zip(names, encoder.names) if own in whole}
+
+
+def family_for(encoding: Encoding | None) -> str | None:
     if isinstance(encoding, Text):
         return "text"
     if isinstance(encoding, Category):

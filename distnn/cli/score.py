@@ -5,7 +5,6 @@ import math
 from contextlib import nullcontext
 from typing import Any
 
-import click
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -24,7 +23,6 @@ logger = logging.getLogger("distnn")
 _METRICS = {name: name for name in ("accuracy", "f1", "rmse", "mae", "r2", "coverage")}
 _METRICS |= {"logLoss": "log_loss", "areaUnderROC": "auc"}
 _MAX_PROBABILITIES = 100
-_SHOWN_ROWS = 20
 
 
 def evaluate(
@@ -53,16 +51,10 @@ def evaluate(
 
 def predict(folder: str, data: str, out: str | None, overwrite: bool, dialect: Dialect) -> None:
     model, source = SavedModel(folder), find_source(data, dialect.format)
-    if out is None:
-        frame, names = _with_predictions(model, *model.rows(source, dialect))
-        frame.toDF(*names).show(_SHOWN_ROWS)
-        return
-    named_format = output.file_format(out)
-    format = named_format or (source.format if source.format in ("csv", "json") else "parquet")
-    with output.writing(out, overwrite, output.FILE if named_format else output.PARTS, [folder, data]) as draft:
-        frame, names = _with_predictions(model, *model.rows(source, dialect))
-        output.write_rows(frame, names, format, draft, one_file=named_format is not None)
-    click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")
+    format = source.format if source.format in ("csv", "json") else "parquet"
+    output.deliver(
+        lambda: _with_predictions(model, *model.rows(source, dialect)), out, overwrite, format, [folder, data]
+    )
 
 
 def _with_predictions(model: SavedModel, rows: DataFrame, own: dict[str, str]) -> tuple[DataFrame, list[str]]:

@@ -62,6 +62,12 @@ class TrainOptions:
     network: str | None
     image_size: int | None
     augment: bool
+    user: str | None
+    item: str | None
+    time: str | None
+    rating: str | None
+    user_features: tuple[str, ...]
+    item_features: tuple[str, ...]
     seed: int
     replicas: int | None
     checkpoint_dir: str | None
@@ -69,6 +75,12 @@ class TrainOptions:
     def first_of(self, *names: str) -> str | None:
         """Returns the first of these options that is given, as it is written."""
         return next((f"--{name.replace('_', '-')}" for name in names if getattr(self, name)), None)
+
+    def training_params(self) -> dict[str, Any]:
+        """Returns the Params that every estimator has."""
+        params: dict[str, Any] = {"epochs": self.epochs, "batchSize": self.batch_size, "learningRate": self.lr}
+        folder = self.checkpoint_dir and storage.absolute(self.checkpoint_dir)
+        return params | {"seed": self.seed, "replicas": self.replicas, "checkpointDir": folder}
 
 
 class _Data(NamedTuple):
@@ -126,13 +138,8 @@ def _fit(data: _Data, options: TrainOptions) -> Any:
         "quantileProbabilities": options.quantiles,
         "patience": options.patience,
         "preset": options.preset,
-        "epochs": options.epochs,
-        "batchSize": options.batch_size,
-        "learningRate": options.lr,
         "hiddenLayers": options.hidden,
-        "seed": options.seed,
-        "replicas": options.replicas,
-        "checkpointDir": options.checkpoint_dir and storage.absolute(options.checkpoint_dir),
+        **options.training_params(),
         # No such column is read. The Param allows `patience`, and is part of a checkpoint's fingerprint.
         "validationIndicatorCol": options.validation and "_distnn_validation",
     }

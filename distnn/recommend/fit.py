@@ -29,7 +29,7 @@ HELD_EVERY, MOST_HELD = 10, 5  # A held-out user gives one event in ten, from th
 
 _USUAL_EVENTS, _USUAL_STEP_EVENTS, _USUAL_STEPS = 100_000, 4096, 600
 _MOST_STEP_EVENTS, _LEAST_USERS, _LEAST_PASSES, _ROUNDS = 2**16, 16, 5, 10
-_NEGATIVES, _LEAST_NEGATIVES = 2048, 512
+_NEGATIVES_PER_EVENT, _LEAST_NEGATIVES, _MOST_NEGATIVES = 32, 512, 2048
 _RATE, _DENSE_RATE_FACTOR, _WARMUP_STEPS = 0.03, 0.1, 10
 _TOWER_DECAY, _RATING_MIX_FACTOR = 1.0, 0.001
 _HELD_SHARE, _LEAST_HELD_EVENTS, _MOST_HELD_EVENTS = 0.03, 200, 5000
@@ -73,14 +73,15 @@ class Design:
     user_features: Features | None
     item_features: Features | None
 
-    def learner(self, rank: int, events: int, seed: int) -> Learner:
-        users, items = self.user_features, self.item_features
+    def learner(self, rank: int, users: int, events: int, seed: int) -> Learner:
+        inputs = [each.inputs if each else None for each in (self.user_features, self.item_features)]
         width = rank - (1 if self.spread is None else 2)  # `Scoring` fills the rest of the factors.
-        features = items.encoder.inputs(self.catalogue.features) if items else ()
-        # With an order, each of a user's many contexts is scored against the sample, so it is smaller.
-        negatives = min(max(_step_events(events) // 32, _LEAST_NEGATIVES), _NEGATIVES) if self.ordered else _NEGATIVES
+        features = self.item_features.encoder.inputs(self.catalogue.features) if self.item_features else ()
+        # Every context is scored against the sample, which so costs about as much as the events themselves.
+        negatives = 0 if self.ordered else _NEGATIVES_PER_EVENT * events // users
+        negatives = min(max(negatives, _LEAST_NEGATIVES), _MOST_NEGATIVES)
         with drawing_from(seed):
-            network = HistoryNetwork(width, self.ordered, users and users.inputs, items and items.inputs)
+            network = HistoryNetwork(width, self.ordered, *inputs)
             return Learner(network, self.catalogue.users, self.catalogue.priors()[0], features, self.spread, negatives)
 
     def fitted(self, learner: Learner, records: list[dict[str, Any]]) -> FittedRecommender:

@@ -56,6 +56,22 @@ def broadcast_and_multiply():
         (x.transpose(0, 1) @ random(k, d, c)).sum(int(rng.integers(3))).sum().activate_sgd()
 
 
+def sum_histories_and_search():
+    from distnn.autodiff import parameter
+    from distnn.autodiff.ops.histories import fading_sums, pair_products
+    from distnn.kernels import memory
+    from distnn.kernels.top_k import top_k
+
+    memory._aligned = before_a_guard_page
+    for rows, width in (1, 1), (5, 17), (129, 63), (640, 3):
+        table, places = memory.empty((rows, width)), np.arange(rows)
+        table[...] = 1
+        field = parameter(table)
+        sums = fading_sums(field, places, np.ones(rows), places * 0, places + 1, np.array([0.5, 1]))
+        pair_products(sums[:, 1], places, field, places).sum().activate_sgd()
+        top_k(table, table, 3, (places, places))
+
+
 def run(statement):
     program = f"from tests.kernels.test_bounds import *; {statement}"
     return subprocess.run(
@@ -64,7 +80,7 @@ def run(statement):
 
 
 def test_no_kernel_reads_or_writes_past_an_array():
-    result = run("train_random_networks(); broadcast_and_multiply()")
+    result = run("train_random_networks(); broadcast_and_multiply(); sum_histories_and_search()")
     assert result.returncode == 0, result.stderr
 
 

@@ -77,6 +77,7 @@ with mock.patch("numba.core.codegen.get_host_cpu_features", return_value={featur
     from distnn.kernels import vectors
 assert vectors.LANES == {lanes}
 files = "kernels/test_convolution", "kernels/test_streaming", "autodiff/test_memory_orders"
+files += "kernels/test_top_k", "autodiff/test_histories"
 sys.exit(pytest.main(["-qx", *(f"tests/{{file}}.py" for file in files)]))
 """
     environment = {**os.environ, "DISTNN_CACHE_DIR": str(tmp_path)}

@@ -89,10 +89,10 @@ def split_validation(
         release(rows)
 
 
-def feature_roles(df: DataFrame, names: Sequence[str], param: str, stage: RecommenderParams) -> TableRoles:
+def feature_roles(df: DataFrame, param: str, stage: RecommenderParams) -> TableRoles:
     """Returns the roles of a recommender's user features or item features, which have no label."""
-    fields = find_fields(df, names, param)
-    both = find_fields(df, [*stage.getUserFeaturesCols(), *stage.getItemFeaturesCols()], param)
+    lists = {each: find_fields(df, stage._value(each), each) for each in ("userFeaturesCols", "itemFeaturesCols")}
+    fields, both = lists[param], [field for own in lists.values() for field in own]
     codes = _listed(df, stage.getCategoricalCols(), "categoricalCols", both, _CODES, _RECOMMENDER_FEATURES)
     texts = _listed(df, stage.getTextCols(), "textCols", both, _TEXTS, _RECOMMENDER_FEATURES)
     for field in fields:

@@ -31,6 +31,11 @@ _PARTITION_EVENTS = 1_000_000
 _TIMES = T.NumericType | T.TimestampType | T.TimestampNTZType | T.DateType
 
 
+def partitions_for(engine: Engine, events: int) -> int:
+    """Spark does not merge the small partitions of a cached table, and each costs a Python task in every pass."""
+    return max(engine.cores(), events // _PARTITION_EVENTS)
+
+
 def id_of(df: DataFrame, name: str, param: str, like: T.DataType | None = None) -> Column:
     """Returns a column of ids, with null for NaN. They must be comparable with ids of the type `like`."""
     field = find_field(df, name, param)
@@ -110,7 +115,7 @@ class Log:
         # Its last bits depend on the rows' order, so it is rounded to a quarter of an octave.
         return rows, 2 ** (round(4 * math.log2(spread or 1)) / 4) if self.has_ratings else None
 
-    def events(self, rows: int, cores: int) -> DataFrame:
+    def events(self, partitions: int) -> DataFrame:
         """Merges repeats, and keeps each user's `MOST_EVENTS`. Their `age` is 1 for the latest.
 
         Events without an order, or at one time, are ordered by a hash, from which nothing can be learned.
@@ -119,9 +124,7 @@ class Log:
         usable = self.df.where(self._is_usable).select(*(each.alias(name) for name, each in self.columns.items()))
         rating = F.col("rating").cast(_EXACT)
         value = F.count("*") if "rating" not in self.columns else F.avg(rating) if self.has_ratings else F.sum(rating)
-        merged = (
-            usable.repartition(max(cores, rows // _PARTITION_EVENTS), "user").groupBy(*keys).agg(value.alias("value"))
-        )
+        merged = usable.repartition(partitions, "user").groupBy(*keys).agg(value.alias("value"))
         order = [F.desc("time")] * ("time" in keys) + [F.xxhash64(*keys), F.col("item")]
         age = F.row_number().over(Window.partitionBy("user").orderBy(*order))
         aged = merged.select(F.col("user").alias(USER), F.col("item").alias(ITEM), "value", age.alias("age"))
@@ -138,13 +141,17 @@ class Log:
         items = events.groupBy(ITEM).agg(users.alias(USERS), rating.alias(RATING))
         return items.join(self.features("item", features), ITEM, "left") if features else items
 
-    def histories(self, events: DataFrame, places: DataFrame, features: Sequence[str]) -> DataFrame:
+    def histories(self, events: DataFrame, places: DataFrame, features: Sequence[str], partitions: int) -> DataFrame:
         """Returns each user's items, by their `places` in the catalogue, with their values and the user's features."""
         event = F.struct("age", PLACE, F.col("value").cast("float").alias("value"))
         oldest_first = F.sort_array(F.collect_list(F.when(F.col(PLACE).isNotNull(), event)), asc=False)
         users = events.join(places, ITEM, "left").groupBy(USER).agg(oldest_first.alias("events"))
         users = users.select(USER, F.col("events")[PLACE].alias(ITEMS), F.col("events.value").alias(VALUES))
-        return users.join(self.features("user", features), USER, "left") if features else users
+        return (
+            users.join(self.features("user", features), USER, "left").repartition(partitions, USER)
+            if features
+            else users
+        )
 
     @property
     def _is_usable(self) -> Column:

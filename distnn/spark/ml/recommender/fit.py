@@ -23,7 +23,7 @@ from distnn.spark.frames import EncodedFrame, kept, release
 from distnn.spark.memory import check_fits
 from distnn.spark.ml.fit import category_options, engine_for, survey
 from distnn.spark.ml.params import changed_params
-from distnn.spark.ml.recommender.events import ITEM, ITEMS, RATING, USER, USERS, VALUES, Log
+from distnn.spark.ml.recommender.events import ITEM, ITEMS, RATING, USER, USERS, VALUES, Log, partitions_for
 from distnn.spark.ml.recommender.factors import collected, item_places, user_table
 from distnn.spark.ml.recommender.model import cached_users
 from distnn.spark.ml.rows import reading, rows_checksum
@@ -45,24 +45,26 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
     """Returns the model, its users' factors, and the record of its training."""
     engine, log = engine_for(stage, df), Log.of(df, stage)
     params = "userFeaturesCols", "itemFeaturesCols"
-    of_users, of_items = (feature_roles(df, stage._value(param), param, stage) for param in params)
+    of_users, of_items = (feature_roles(df, param, stage) for param in params)
     rows, spread = log.measure(engine)
+    partitions = partitions_for(engine, rows)
     with ExitStack() as cleanup:
 
         def cached(frame: DataFrame) -> DataFrame:
             cleanup.callback(release, frame)
             return kept(frame)
 
-        events = cached(log.events(rows, engine.cores()))
+        events = cached(log.events(partitions))
         items = log.items(events, of_items.features)
-        items = cached(items.repartition(engine.cores())) if of_items.features else items
+        items = cached(items.repartition(partitions, ITEM)) if of_items.features else items
         catalogue = _catalogue(engine, stage, items, of_items, log.has_ratings)
-        histories = cached(log.histories(events, item_places(df.sparkSession, catalogue.ids), of_users.features))
+        places = item_places(df.sparkSession, catalogue.ids)
+        histories = cached(log.histories(events, places, of_users.features, partitions))
         users, count, marked = _mark_held_out(engine, histories, stage.getSeed())
 
         features = _features(engine, stage, histories, of_users), _features(engine, stage, items, of_items)
         design = Design(catalogue, "time" in log.columns, spread, *features)
-        learner = design.learner(stage.getRank(), count, stage.getSeed())
+        learner = design.learner(stage.getRank(), users, count, stage.getSeed())
         history = _train(engine, stage, learner, marked, design.user_features, users, count)
         model = design.fitted(learner, history.epochs)
         if held := collected(engine, marked.where(F.col(_HELD) > 0), USER, "reading the held-out events"):

@@ -29,13 +29,15 @@ from distnn.spark.frames import kept, release
 from distnn.spark.ml.params import RecommenderParams
 from distnn.spark.ml.persistence import StageReader, StageWriter
 from distnn.spark.ml.recommender import retrieval
-from distnn.spark.ml.recommender.events import ITEM, ITEMS, PLACE, USER, VALUES, Log, features_by, id_of
+from distnn.spark.ml.recommender.events import ITEM, ITEMS, PLACE, USER, VALUES, Log, features_by, id_of, partitions_for
 from distnn.spark.ml.recommender.factors import collected, item_places, item_table, spark_type, user_table
 from distnn.spark.predict import with_scores
 from distnn.spark.trainer import engine_of
 from distnn.tabular.columns import ColumnFinder, listed
 from distnn.tabular.stage_format import Part
 from distnn.train.history import History
+
+_EVENTS_PER_USER = 10  # A user's factors take about as much room as so many events.
 
 
 class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
@@ -126,10 +128,11 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         ):
             raise ValueError("ratingCol, implicitPrefs and timeCol must be set or unset as they were in the fit.")
         names, (rows, _) = self._features(dataset, "user", required=True), log.measure(engine)
-        histories = log.histories(log.events(rows, engine.cores()), model._places(), names)
+        partitions = partitions_for(engine, rows + _EVENTS_PER_USER * self._users.count())
+        histories = log.histories(log.events(partitions), model._places(), names, partitions)
         new = user_table(histories, model._fitted, names)
         others = self._users.join(histories.select(USER), F.col("id") == F.col(USER), "anti")
-        model._users = cached_users(engine, others.union(new))
+        model._users = cached_users(engine, others.union(new).repartition(partitions, "id"))
         return model
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
