@@ -13,6 +13,7 @@ import pytest
 
 import distnn
 from distnn import data
+from distnn.interop import load_recommender
 from tests.data.images.files import encode, random_bytes, write_cifar
 
 ROOT = Path(__file__).parents[1]
@@ -96,8 +97,8 @@ def test_the_recommender_finds_each_users_taste(tmp_path):
     items = users % 20 * 15 + rng.integers(15, size=len(users))  # Twenty tastes, each with its own items.
     pd.DataFrame({"user": [f"user {user}" for user in users], "item": 10**12 + items}).to_parquet(tmp_path / "clicks")
     output = submit(tmp_path, "recommender.py", "clicks")
-    assert float(re.search(r"Hit ratio: (\d\.\d+)", output)[1]) > 0.8  # Chance gives 0.1.
-    assert distnn.load(tmp_path / "recommender" / "model.safetensors").items.num_embeddings == 300
+    assert float(re.search(r"NDCG@10: (\d\.\d+)", output)[1]) > 0.7  # Chance gives 0.02.
+    assert len(load_recommender(tmp_path / "recommender").item_ids) == 300
 
 
 @pytest.mark.slow

@@ -27,13 +27,16 @@ from distnn.train.course import Course
 
 HELD_EVERY, MOST_HELD = 10, 5  # A held-out user gives one event in ten, from the end of the history, and at most five.
 
-_USUAL_EVENTS, _USUAL_STEP_EVENTS, _USUAL_STEPS = 100_000, 4096, 600
+_USUAL_EVENTS, _USUAL_STEP_EVENTS, _USUAL_STEPS = 100_000, 4096, 450
 _MOST_STEP_EVENTS, _LEAST_USERS, _LEAST_PASSES, _ROUNDS = 2**16, 16, 5, 10
 _NEGATIVES_PER_EVENT, _LEAST_NEGATIVES, _MOST_NEGATIVES = 32, 512, 2048
 _RATE, _DENSE_RATE_FACTOR, _WARMUP_STEPS = 0.03, 0.1, 10
 _TOWER_DECAY, _RATING_MIX_FACTOR = 1.0, 0.001
-_HELD_SHARE, _LEAST_HELD_EVENTS, _MOST_HELD_EVENTS = 0.03, 200, 5000
-_PERSONAL_WEIGHTS = 2 ** np.linspace(-1.5, 2, 8)
+_HELD_SHARE, _LEAST_MISSED_SHARE = 0.03, 0.005
+_LEAST_HELD_EVENTS, _MOST_HELD_EVENTS = 200, 4000
+_PART_RANK = 64
+_USUAL_WEIGHTS, _TRIED_FACTORS = [1.0, 6.0], (1, 0.35, 0.5, 0.7, 1.4, 2, 2.8, 4)
+_STANDARD_ERRORS = 1.5
 _RANKED = 20
 _NEUTRAL_RATINGS = 5  # An item's mean rating is taken as if it had so many more, at the mean of all.
 _CHUNK_ITEMS = 4096
@@ -54,6 +57,15 @@ class Catalogue:
     users: Array
     ratings: Array | None
     features: Columns
+
+    def without(self, hidden: Histories) -> Catalogue:
+        """Takes held-out events out of the counts and the means, which would otherwise give them away."""
+        counts, sums = (np.bincount(hidden.items, each, len(self.ids)) for each in (None, hidden.values))
+        users = np.maximum(self.users - counts, 1)
+        if self.ratings is None:
+            return replace(self, users=users)
+        others = np.where(self.users > counts, (self.ratings * self.users - sums) / users, self.priors()[1])
+        return replace(self, users=users, ratings=others)
 
     def priors(self) -> tuple[Array, float]:
         """Returns each item's score before anything is known of a user, and that of a new item."""
@@ -76,12 +88,13 @@ class Design:
     def learner(self, rank: int, users: int, events: int, seed: int) -> Learner:
         inputs = [each.inputs if each else None for each in (self.user_features, self.item_features)]
         width = rank - (1 if self.spread is None else 2)  # `Scoring` fills the rest of the factors.
+        widths = [width] if self.ordered or self.spread else [width // 2, width - width // 2]
         features = self.item_features.encoder.inputs(self.catalogue.features) if self.item_features else ()
         # Every context is scored against the sample, which so costs about as much as the events themselves.
         negatives = 0 if self.ordered else _NEGATIVES_PER_EVENT * events // users
         negatives = min(max(negatives, _LEAST_NEGATIVES), _MOST_NEGATIVES)
         with drawing_from(seed):
-            network = HistoryNetwork(width, self.ordered, *inputs)
+            network = HistoryNetwork(widths, self.ordered, *inputs)
             return Learner(network, self.catalogue.users, self.catalogue.priors()[0], features, self.spread, negatives)
 
     def fitted(self, learner: Learner, records: list[dict[str, Any]]) -> FittedRecommender:
@@ -89,10 +102,14 @@ class Design:
         learner.eval()
         with no_gradient():
             vectors = in_chunks(len(items), _CHUNK_ITEMS, lambda rows: learner.item_vectors(items[rows]))
-        scoring = Scoring(self.spread, new_prior)
+        scoring = Scoring(self.spread, new_prior, _USUAL_WEIGHTS[: len(vectors)])
         encoders = (each and each.encoder for each in (self.user_features, self.item_features))
         factors = scoring.of_items(vectors, priors)
         return FittedRecommender(learner.network, self.catalogue.ids, factors, records, scoring, *encoders)
+
+
+def usual_rank(ordered: bool, has_ratings: bool) -> int:
+    return _PART_RANK * (1 if ordered or has_ratings else 2)
 
 
 def training(
@@ -107,11 +124,18 @@ def training(
     rate = optim.Schedule(_RATE if lr is None else lr, warmup=warmup, unit="step")
     groups: dict[str, dict] = {"embeddings": {"lr": rate, "weight_decay": 0.0}}
     if learner.spread is not None:  # For ratings nothing bounds the scores, so growing weights would memorise.
-        groups["network.mix.weight"] = {"lr": replace(rate, lr=rate.lr * _RATING_MIX_FACTOR)}
+        groups["network.mixes.*.weight"] = {"lr": replace(rate, lr=rate.lr * _RATING_MIX_FACTOR)}
     if learner.network.user_tower or learner.network.item_tower:
         groups["network.*_tower"] = {"weight_decay": _TOWER_DECAY}
     optimizer = optim.AdamW(replace(rate, lr=rate.lr * _DENSE_RATE_FACTOR), (0.9, 0.99), groups=groups)
     return Training(math.ceil(users / pass_steps), course, optimizer)
+
+
+def topping_up(first: Training, users: int, held_share: float) -> Training | None:
+    """Returns a second training, for all the events, unless too few of them were held out to matter."""
+    assert isinstance(first.length, Course)
+    steps = first.length.rounds * (first.length.round_steps or math.ceil(users / first.batch_size))
+    return first._replace(length=Course(1, math.ceil(steps / 2))) if held_share >= _LEAST_MISSED_SHARE else None
 
 
 def _step_events(events: int) -> int:
@@ -129,25 +153,34 @@ def calibrated(model: FittedRecommender, known: Histories, hidden: Histories, fe
 
     A network that has memorised a small log needs less of it, and one whose bounded scores underfit needs more.
     """
-    users, items, width = user_factors(model, known, features), model.item_factors, model.network.mix.out_features
+    users, items, width = user_factors(model, known, features), model.item_factors, model.network.width
     if model.scoring.spread is None:
-        gains = [_gain(_weighted(users, width, weight), items, known, hidden) for weight in _PERSONAL_WEIGHTS]
-        smoothed = np.convolve(np.pad(gains, 1, "edge"), [1, 2, 1], "valid")  # Neighbours differ little but by chance.
-        personal = _PERSONAL_WEIGHTS[smoothed.argmax()]
+        factors = []
+        for part in model.network.parts:
+            gains = np.array([_gains(_weighted(users, part, each), items, known, hidden) for each in _TRIED_FACTORS])
+            changes = gains - gains[0]
+            # A factor other than 1 must be better by more than chance would make it.
+            surely = changes.mean(1) - _STANDARD_ERRORS * changes.std(1) / math.sqrt(len(known))
+            factors.append(_TRIED_FACTORS[surely.argmax()])
+            users = _weighted(users, part, factors[-1])
     else:
         terms = users[hidden.owners].astype(np.float64) * items[hidden.items]
         own, missed = terms[:, :width].sum(1), hidden.values - terms[:, width:].sum(1)
-        personal = np.clip((own * missed).sum() / ((own * own).sum() or 1), 0, 2)
-    return replace(model, scoring=replace(model.scoring, personal=float(personal)))
+        factors = [np.clip((own * missed).sum() / ((own * own).sum() or 1), 0, 2)]
+    return replace(
+        model, scoring=replace(model.scoring, personal=np.multiply(model.scoring.personal, factors).tolist())
+    )
 
 
-def _weighted(users: Array, width: int, weight: float) -> Array:
-    return users * np.where(np.arange(users.shape[1]) < width, weight, 1).astype(users.dtype)
+def _weighted(users: Array, part: slice, factor: float) -> Array:
+    users = users.copy()
+    users[:, part] *= factor
+    return users
 
 
-def _gain(users: Array, items: Array, known: Histories, hidden: Histories) -> float:
-    """Returns the hidden events' discounted gain. An item that a user has had is left out, unless it comes again."""
+def _gains(users: Array, items: Array, known: Histories, hidden: Histories) -> Array:
+    """Returns each user's discounted gain. An item that the user has had is left out, unless it comes again."""
     wanted, had = (each.owners * len(items) + each.items for each in (hidden, known))
     places, _ = top_k(users, items, _RANKED, np.divmod(np.setdiff1d(had, wanted), len(items)))
     hits = np.isin(np.arange(len(users))[:, None] * len(items) + places, wanted) & (places >= 0)
-    return float((hits / np.log2(2 + np.arange(hits.shape[1]))).sum())
+    return (hits / np.log2(2 + np.arange(hits.shape[1]))).sum(1)

@@ -30,22 +30,23 @@ class Scoring:
     """How vectors become factors.
 
     An item's factors are its vector, and then its prior: the logarithm of its relative popularity, or its mean rating.
-    A user's are the network's vector times `personal`, and then 1. With ratings, which have the standard deviation
-    `spread`, the user's also end with how leniently they rate, and the item's with 1.
+    A user's are the parts of the network's vector, each times its `personal` weight, and then 1. With ratings, which
+    have the standard deviation `spread`, the user's also end with how leniently they rate, and the item's with 1.
     """
 
     spread: float | None
     new_prior: float  # That of an item with no events.
-    personal: float = 1.0
+    personal: Sequence[float]
 
-    def of_items(self, vectors: Array, priors: Array) -> Array:
+    def of_items(self, vectors: Sequence[Any], priors: Array) -> Array:
         ones = [np.ones(len(priors))] * (self.spread is not None)
-        return np.column_stack([vectors, priors, *ones]).astype(FLOAT)
+        return np.column_stack([*map(np.asarray, vectors), priors, *ones]).astype(FLOAT)
 
-    def of_users(self, vectors: Array, leniency: Array | None) -> Array:
+    def of_users(self, vectors: Sequence[Any], leniency: Array | None) -> Array:
         unit = self.spread or 1.0
         offsets = [] if leniency is None else [leniency * unit]
-        return np.column_stack([vectors * (self.personal * unit), np.ones(len(vectors)), *offsets]).astype(FLOAT)
+        parts = [np.asarray(part) * FLOAT.type(weight * unit) for part, weight in zip(vectors, self.personal)]
+        return np.column_stack([*parts, np.ones(len(parts[0])), *offsets]).astype(FLOAT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,22 +131,21 @@ class FittedRecommender:
 
 
 def user_factors(model: FittedRecommender, histories: Histories, features: Arrays) -> Array:
-    width = model.network.mix.out_features
-    contexts = contexts_of(histories, model.item_factors[:, width], model.scoring.spread)
+    contexts = contexts_of(histories, model.item_factors[:, model.network.width], model.scoring.spread)
     touched, rows = np.unique(contexts.rows, return_inverse=True)
     inputs = _encoded(model.user_encoder, features)
     with no_gradient():
-        vectors = model.item_factors[touched, :width]
-        users = model.network(vectors, contexts._replace(rows=rows), inputs, np.arange(len(histories))).forward
+        vectors = [constant(model.item_factors[touched, part]) for part in model.network.parts]
+        users = model.network(vectors, contexts._replace(rows=rows), inputs, np.arange(len(histories)))
         return model.scoring.of_users(users, None if contexts.surprises is None else contexts.leniency())
 
 
 def new_item_factors(model: FittedRecommender, features: Arrays) -> Array:
     """Returns the factors of items that are known by their features alone."""
     inputs = _encoded(model.item_encoder, features)
-    zeros = np.zeros((len(inputs[0]), model.network.mix.out_features), FLOAT)
+    zeros = np.zeros((len(inputs[0]), model.network.width), FLOAT)
     with no_gradient():
-        vectors = model.network.item_vectors(constant(zeros), zeros[:, 0], inputs).forward
+        vectors = model.network.item_vectors(constant(zeros), zeros[:, 0], inputs)
     return model.scoring.of_items(vectors, np.full(len(zeros), model.scoring.new_prior))
 
 

@@ -3,6 +3,9 @@
 Without an order, a random half of the events is hidden. With one, a history is cut at random places, and the next few
 events are predicted. Ratings have a squared error. Other events have a softmax over a sample of the catalogue, which
 every replica draws alike and no other row of the batch is part of. So a row's loss does not depend on the replicas.
+
+Clicks without an order also have ALS's squared error, on a second part of the vectors. Alone, the softmax ranks
+better on sparse logs, and the squared error on dense ones.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ _NEXT_WEIGHTS = np.array([1.0, 0.7, 0.5], FLOAT)  # Of the events after a cut.
 _LENGTH_POWER = 0.6  # A user weighs this power of their events, so that a few busy ones do not decide the model.
 _HALF_TRUSTED = 12  # With so many users, an item's embedding has half of its full squared length.
 _AS_NEW = 0.15  # The share of users and items that a step knows by their features alone, if they have any.
+_CONFIDENCE, _PENALTY = 2.0, 3.0  # In the squared error, an event's extra weight, and that of an item's length.
 _INITIAL_SCALE = 0.1
 
 
@@ -72,14 +76,14 @@ class Learner(nn.Module):
         super().__init__()
         self.network, self.spread, self.negatives = network, spread, negatives
         self.embeddings = SparseParameter(
-            generator().standard_normal((len(users), network.mix.out_features), FLOAT) * FLOAT.type(_INITIAL_SCALE)
+            generator().standard_normal((len(users), network.width), FLOAT) * FLOAT.type(_INITIAL_SCALE)
         )
         self.priors, self.trust = Constant(priors), Constant(np.sqrt(users / (users + _HALF_TRUSTED)))
         # Each item has a stretch of whole numbers, one for each of its users.
         self.stretches = Constant(offsets_of(users))
         self.features = list(map(_ConstantRows, features))
 
-    def item_vectors(self, items: Array) -> DifferentiableField:
+    def item_vectors(self, items: Array) -> list[DifferentiableField]:
         trust = self.trust.value[items]
         if self.training and self.features:
             trust = trust * (generator().random(len(items)) >= _AS_NEW)
@@ -96,15 +100,42 @@ class Learner(nn.Module):
 
         vectors, priors = self.item_vectors(touched), self.priors.value[touched]
         users = self.network(vectors, contexts, features, owners)
-        scores = pair_products(users, asked_by, vectors, rows[events])
+        scores = pair_products(users[0], asked_by, vectors[0], rows[events])
         if whole.surprises is not None:
             losses = (scores - (whole.surprises[events] - contexts.leniency()[asked_by])).square()
         else:
             barred = self._seen(histories, contexts, sampled_rows, len(touched))
             offsets = priors[sampled_rows] - np.log(chances)
-            all_items = log_partition(users, embedding(sampled_rows, vectors), offsets, barred)
+            all_items = log_partition(users[0], embedding(sampled_rows, vectors[0]), offsets, barred)
             losses = nn.functional.softplus(all_items[asked_by] - scores - priors[rows[events]])
-        return sum_by_bag(stack([losses * weights, weights], 1), histories.owners[events], len(histories))
+        totals = sum_by_bag(stack([losses * weights, weights], 1), histories.owners[events], len(histories))
+        if len(users) == 1:
+            return totals
+        sample = embedding(sampled_rows, vectors[1]) * (chances[:, None] ** -0.5).astype(FLOAT)
+        errors = self._squared_errors(histories, whole, events, users[1], vectors[1], sample)
+        return totals + errors * np.array([1, 0], FLOAT)
+
+    def _squared_errors(
+        self,
+        histories: Histories,
+        whole: Contexts,
+        hidden: Array,
+        users: DifferentiableField,
+        items: DifferentiableField,
+        sample: DifferentiableField,
+    ) -> DifferentiableField:
+        """Returns a column of the users' errors: a hidden item should score 1, and one outside the history 0.
+
+        The squares of all scores come from the Gram matrix of the `sample`, and those of the history are taken back.
+        """
+        scores, confidence = pair_products(users, histories.owners, items, whole.rows), np.zeros_like(whole.weights)
+        confidence[hidden] = 1 + _CONFIDENCE * whole.weights[hidden]
+        ends = self.stretches.value
+        shares = (_PENALTY / (ends[histories.items + 1] - ends[histories.items])).astype(FLOAT)
+        own = (scores - 1).square() * confidence - scores.square() + items.square().sum(1)[whole.rows] * shares
+        everything = ((users @ (sample.transpose(0, 1) @ sample)) * users).sum(1, keepdim=True)
+        errors = everything + sum_by_bag(own.unsqueeze(1), histories.owners, len(histories))
+        return errors * _event_weights(histories.lengths[:, None])
 
     def _sample(self) -> tuple[Array, Array]:
         """Returns items that lie at equal steps along the stretches, and the chance that each had of being taken."""
@@ -122,7 +153,7 @@ class Learner(nn.Module):
         if self.network.user_tower is not None:
             is_shown &= (rng.random(len(histories)) >= _AS_NEW)[owners]
         contexts = whole._replace(weights=whole.weights * is_shown)
-        weights = whole.weights * (lengths ** (_LENGTH_POWER - 1)).astype(FLOAT)
+        weights = whole.weights * _event_weights(lengths)
         if not self.network.ordered:
             hidden = np.flatnonzero(~is_shown)
             return _Questions(contexts, np.arange(len(histories)), hidden, owners[hidden], weights[hidden])
@@ -138,6 +169,10 @@ class Learner(nn.Module):
         places[sampled_rows] = np.arange(len(sampled_rows))
         seen = np.flatnonzero((places[contexts.rows] >= 0) & (contexts.weights > 0) & (not self.network.ordered))
         return histories.owners[seen], places[contexts.rows[seen]]
+
+
+def _event_weights(lengths: Array) -> Array:
+    return (lengths ** (_LENGTH_POWER - 1)).astype(FLOAT)
 
 
 class LearnerLoss(nn.Loss):

@@ -6,6 +6,8 @@ import pytest
 from distnn.interop import load_recommender
 from tests.recommend import logs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -21,7 +23,6 @@ def test_mistakes_are_named(distnn, options, message):
     assert message in distnn("train", "log.csv", *options, "--out", "model", fails=True)
 
 
-@pytest.mark.slow
 def test_a_click_log_from_training_to_recommendations(distnn):
     log, following = logs.walks(400)
     log = log.assign(user=log.user.map("{:03}".format), at=log["at"].dt.strftime("%d.%m.%Y %H:%M"))
@@ -50,7 +51,6 @@ def test_a_click_log_from_training_to_recommendations(distnn):
     assert pd.isna(scored.prediction["nobody"]) and (scored.score - scored.prediction).abs().max() < 1e-4
 
 
-@pytest.mark.slow
 def test_ratings_and_features_from_parquet(distnn):
     for name, seed in ("train", 0), ("test", 1):
         log = logs.ratings(seed=seed)

@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 
 from distnn import Trainer
+from distnn.autodiff import constant
 from distnn.data.batch import MiniBatch
 from distnn.data.columns import store
 from distnn.data.values import offsets_of
@@ -10,7 +11,7 @@ from distnn.nn.random import drawing_from
 from distnn.recommend import fit
 from distnn.recommend.histories import Histories
 from distnn.recommend.model import user_factors
-from distnn.recommend.objectives import LearnerLoss
+from distnn.recommend.objectives import LearnerLoss, contexts_of
 from distnn.train.replica import Blueprint
 from tests.recommend import logs
 
@@ -85,12 +86,25 @@ def test_order_tells_which_way_a_new_user_is_going():
 @pytest.mark.parametrize(("noise", "least", "most"), [(0, 1.5, 5), (30, 0, 0.5)])
 def test_calibration_trusts_the_network_only_as_far_as_it_is_right(noise, least, most):
     rng, design = np.random.default_rng(0), design_for(logs.ITEMS, 2 ** (np.arange(logs.ITEMS) // logs.TASTES % 6) * 20)
-    model = design.fitted(design.learner(32, 1, 1, seed=0), [])
-    model.item_factors[:, :-1] = np.eye(31)[np.arange(logs.ITEMS) % logs.TASTES] * 0.3 + rng.normal(
-        0, noise / 100, (600, 31)
-    )
+    model = design.fitted(design.learner(42, 1, 1, seed=0), [])
+    model.item_factors[:, :-1] = rng.normal(0, noise / 100, (logs.ITEMS, 41))
+    model.item_factors[:, :20] += np.eye(20)[np.arange(logs.ITEMS) % logs.TASTES] * 0.3
     log = logs.tastes(600, each=6)
     if noise:  # Users then take items by popularity alone.
         log["item"] = rng.choice(logs.ITEMS, len(log), p=design.catalogue.users / design.catalogue.users.sum())
-    found = fit.calibrated(model, *histories_of(log).split(np.full(600, 2)), []).scoring.personal
+    found = fit.calibrated(model, *histories_of(log).split(np.full(600, 2)), []).scoring.personal[0]
     assert least < found <= most
+
+
+def test_the_squared_error_is_that_of_every_item_outside_the_context():
+    rng, users = np.random.default_rng(0), np.arange(1, 31)
+    learner = design_for(30, users).learner(9, 1, 1, seed=0)
+    histories = Histories(np.array([0, 3, 4]), np.array([4, 9, 20, 9]), np.float32([1, 3, 1, 1]))
+    left, right = (rng.standard_normal((rows, 4), np.float32) for rows in (2, 30))
+    fields = map(constant, (left, right, right))
+    found = learner._squared_errors(histories, contexts_of(histories, users, None), np.array([1, 3]), *fields)
+    targets, weights = np.zeros((2, 30)), np.ones((2, 30))
+    targets[:, 9], weights[:, 9], weights[0, [4, 20]] = 1, [1 + 2 * np.log2(4), 1 + 2 * np.log2(2)], 0
+    penalties = [(3 * (right[own] ** 2).sum(1) / users[own]).sum() for own in ([4, 9, 20], [9])]
+    expected = ((weights * (left @ right.T - targets) ** 2).sum(1) + penalties) * np.array([3, 1]) ** -0.4
+    np.testing.assert_allclose(found.forward[:, 0], expected, rtol=1e-4)

@@ -347,7 +347,11 @@ class RecommenderParams(CommonParams):
         _one_of("nan", "drop"),
         "what transform does with an unknown user or item that has no features: 'nan' or 'drop'",
     )
-    rank, getRank, setRank = _declare("rank", _whole(3), "how many factors each user and item has")
+    rank, getRank, setRank = _declare(
+        "rank",
+        _whole(3),
+        "how many factors a user or an item has; None is 64 with timeCol or ratings, and otherwise 128",
+    )
     epochs, getEpochs, setEpochs = _declare(
         "epochs", _whole(1), "passes over the users; None chooses by the log's size"
     )
@@ -355,7 +359,7 @@ class RecommenderParams(CommonParams):
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(userCol="user", itemCol="item", implicitPrefs=False, userFeaturesCols=[], itemFeaturesCols=[])
-        self._setDefault(coldStartStrategy="nan", rank=64, epochs=None)
+        self._setDefault(coldStartStrategy="nan", rank=None, epochs=None)
 
 
 def changed_params(stage: CommonParams) -> set[str]:

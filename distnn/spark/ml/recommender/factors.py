@@ -53,9 +53,7 @@ def as_matrix(factors: pa.Array) -> Array:
 
 def item_places(spark: Any, ids: pa.Array) -> DataFrame:
     """Returns each item's id with its place in the catalogue, to be joined with a table of any size."""
-    places = mapped(
-        spark.range(0, len(ids), 1, 1), partial(_places, ids), **{ITEM: spark_type(ids), PLACE: T.IntegerType()}
-    )
+    places = mapped(spark.range(len(ids)), partial(_places, ids), **{ITEM: spark_type(ids), PLACE: T.IntegerType()})
     return F.broadcast(places) if len(ids) <= _MOST_BROADCAST else places
 
 

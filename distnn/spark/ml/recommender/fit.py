@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ from distnn.spark.ml.recommender.model import cached_users
 from distnn.spark.ml.rows import reading, rows_checksum
 from distnn.spark.ml.schema import feature_roles
 from distnn.spark.trainer import SparkTrainer
+from distnn.tabular.defaults import Training
 from distnn.tabular.fit import TableRoles, fit_encoder, table_inputs
 from distnn.tabular.model import TableEncoder
 from distnn.train import fingerprint
@@ -47,6 +49,8 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
     params = "userFeaturesCols", "itemFeaturesCols"
     of_users, of_items = (feature_roles(df, param, stage) for param in params)
     rows, spread = log.measure(engine)
+    ordered = "time" in log.columns
+    rank = stage.getRank() or recipe.usual_rank(ordered, log.has_ratings)
     partitions = partitions_for(engine, rows)
     with ExitStack() as cleanup:
 
@@ -57,30 +61,56 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
         events = cached(log.events(partitions))
         items = log.items(events, of_items.features)
         items = cached(items.repartition(partitions, ITEM)) if of_items.features else items
-        catalogue = _catalogue(engine, stage, items, of_items, log.has_ratings)
+        _check_size(engine, items, rank, stage.getReplicas())
+        catalogue = _catalogue(engine, items, of_items, log.has_ratings)
         places = item_places(df.sparkSession, catalogue.ids)
         histories = cached(log.histories(events, places, of_users.features, partitions))
         users, count, marked = _mark_held_out(engine, histories, stage.getSeed())
 
         features = _features(engine, stage, histories, of_users), _features(engine, stage, items, of_items)
-        design = Design(catalogue, "time" in log.columns, spread, *features)
-        learner = design.learner(stage.getRank(), users, count, stage.getSeed())
-        history = _train(engine, stage, learner, marked, design.user_features, users, count)
-        model = design.fitted(learner, history.epochs)
-        if held := collected(engine, marked.where(F.col(_HELD) > 0), USER, "reading the held-out events"):
-            model = recipe.calibrated(model, *_split(held), [held[name] for name in of_users.features])
+        design = Design(catalogue, ordered, spread, *features)
+        model, history = _fit(engine, stage, design, marked, rank, (users, count))
         return model, cached_users(engine, user_table(histories, model, of_users.features)), history
 
 
-def _catalogue(engine: Engine, stage: Any, items: DataFrame, roles: TableRoles, has_ratings: bool) -> Catalogue:
-    """Collects the items, unless they are too many to train."""
+def _fit(
+    engine: Engine, stage: Any, design: Design, histories: DataFrame, rank: int, sizes: tuple[int, int]
+) -> tuple[FittedRecommender, History]:
+    """Trains without the held-out events, calibrates on them, and trains on all. `sizes` counts users and events."""
+    held = collected(engine, histories.where(F.col(_HELD) > 0), USER, "reading the held-out events")
+    known, hidden = _split(held) if held else (Histories.empty(0), Histories.empty(0))
+    first = replace(design, catalogue=design.catalogue.without(hidden))
+    learner, encoder = (
+        first.learner(rank, *sizes, stage.getSeed()),
+        design.user_features and design.user_features.encoder,
+    )
+    training = recipe.training(learner, *sizes, stage.getEpochs(), stage.getBatchSize(), stage.getLearningRate())
+    history = _train(engine, stage, learner, training, histories, encoder)
+    model = first.fitted(learner, history.epochs)
+    if held:
+        model = recipe.calibrated(model, known, hidden, [held[name] for name in (encoder.names if encoder else [])])
+    if not (top_up := recipe.topping_up(training, sizes[0], len(hidden.items) / sizes[1])):
+        return model, history
+    weights, learner = learner.state_dict(), design.learner(rank, *sizes, stage.getSeed())
+    learner.load_state_dict(weights)
+    more = _train(engine, stage, learner, top_up, histories.withColumn(_HELD, F.lit(0)), encoder)
+    records = [*history.epochs, *({**each, "epoch": len(history.epochs) + 1} for each in more.epochs)]
+    whole = design.fitted(learner, records)
+    history = History(records, replicas=more.replicas, restart_causes=history.restart_causes + more.restart_causes)
+    return replace(whole, scoring=replace(whole.scoring, personal=model.scoring.personal)), history
+
+
+def _check_size(engine: Engine, items: DataFrame, rank: int, replicas: int | None) -> None:
     count = engine.run("counting the items", items.count)
     if not count:
         raise no_rows("training")
     if count > MOST_ITEMS:
         raise ValueError(f"The log has {count:,} items, and the limit is {MOST_ITEMS:,}. Leave out the rarest.")
-    subject, size = f"The table of {count:,} items with rank={stage.getRank()}", 4 * count * stage.getRank()
-    check_fits(engine, subject, _TRAINING_COPIES * size, stage.getReplicas(), "lower rank, or leave out rare items")
+    subject, size = f"The table of {count:,} items with rank={rank}", 4 * count * rank
+    check_fits(engine, subject, _TRAINING_COPIES * size, replicas, "lower rank, or leave out rare items")
+
+
+def _catalogue(engine: Engine, items: DataFrame, roles: TableRoles, has_ratings: bool) -> Catalogue:
     columns = collected(engine, items, ITEM, "reading the items") or {}
     ratings = columns[RATING].to_numpy() if has_ratings else None
     return Catalogue(
@@ -110,17 +140,9 @@ def _features(engine: Engine, stage: Any, df: DataFrame, roles: TableRoles) -> F
 
 
 def _train(
-    engine: Engine,
-    stage: Any,
-    learner: Learner,
-    histories: DataFrame,
-    features: Features | None,
-    users: int,
-    events: int,
+    engine: Engine, stage: Any, learner: Learner, training: Training, histories: DataFrame, encoder: TableEncoder | None
 ) -> History:
-    settings = stage.getEpochs(), stage.getBatchSize(), stage.getLearningRate()
-    batch_size, course, optimizer = recipe.training(learner, users, events, *settings)
-    encoder = features.encoder if features else None
+    batch_size, course, optimizer = training
     names = [ITEMS, VALUES, _HELD, *(encoder.names if encoder else [])]
     options = {"exchange": "auto", **(stage.getTrainerOptions() or {})}
     options |= {"batch_size": batch_size, "replicas": stage.getReplicas(), "seed": stage.getSeed()}

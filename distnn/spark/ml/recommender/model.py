@@ -98,7 +98,7 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
     def similarItems(self, numItems: int) -> DataFrame:
         """Returns each item's `recommendations`: the other items that are most like it, with a cosine as `rating`."""
         fitted, k, name = self._fitted, whole_number("numItems", numItems, 1), self.getItemCol()
-        vectors = fitted.item_factors[:, : fitted.network.mix.out_features]
+        vectors = fitted.item_factors[:, : fitted.network.width]
         found = retrieval.similar_items(self._users.sparkSession, fitted.item_ids, vectors, k, name)
         return found.toDF(name, "recommendations")
 
