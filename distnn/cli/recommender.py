@@ -1,7 +1,7 @@
 """Trains a recommender on a click log, and applies a saved one, for the commands."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -64,7 +64,7 @@ def train(path: str, out: str, overwrite: bool, dialect: Dialect, options: Train
         wanted |= {name: "number" for role, name in roles.items() if role == "rating"}
         if table.source.format == "parquet" and roles.get("time") in strings:
             wanted[roles["time"]] = "date"
-        typed = _with_plain_ids(columns.with_types(table, wanted), ids)
+        typed = _with_ids(columns.with_types(table, wanted), table, dict.fromkeys(ids))
         params: dict[str, Any] = {f"{role}Col": name for role, name in roles.items()}
         params |= found | options.training_params()
         try:
@@ -157,8 +157,11 @@ class _SavedRecommender:
         """Returns the columns of these roles and any features, after the data's own, which the dict names."""
         model, note = self.model, self._note
         kinds = {"user": model.userFactors.schema["id"].dataType, "item": spark_type(model.stage.item_ids)}
-        wanted = {model._value(f"{role}Col"): family_of(kinds.get(role, T.DoubleType())) for role in roles}
-        ids, table = list(wanted)[:2], _read(path, self._dialect, wanted)
+        ids = {model._value(f"{role}Col"): kinds[role] for role in roles if role in kinds}
+        # A number that is read from text is a float, which would round a long id.
+        wanted = {name: "text" if family_of(kind) == "number" else family_of(kind) for name, kind in ids.items()}
+        wanted |= {model.getRatingCol(): "number"} if "rating" in roles else {}
+        table = _read(path, self._dialect, wanted)
         orders = [note.columns, list(wanted)] if note.columns else []
         present = note.columns if len(note.columns) == len(table.columns) and not table.has_names else table.columns
         for role in kinds.keys() & roles if features else ():
@@ -167,7 +170,7 @@ class _SavedRecommender:
                 encodings = whole_encodings(own, getattr(model.stage, f"{role}_encoder"))
                 wanted = {name: family_for(encodings.get(name)) for name in own} | wanted
         table, typed = columns.as_in_training(table, wanted, orders, None)
-        typed = _with_plain_ids(typed, ids)
+        typed = _with_ids(typed, table, ids)
         inputs = (F.col(typed.columns[name]).alias(name) for name in wanted)
         return typed.frame.select("*", *inputs), table.columns | table.exact
 
@@ -179,9 +182,15 @@ def _read(path: str, dialect: Dialect, expected: Iterable[str]) -> Table:
     return read_table(start_spark(), source, dialect, list(expected))
 
 
-def _with_plain_ids(typed: Typed, ids: Iterable[str]) -> Typed:
-    """Reads the id 7.0 as 7. Programs write whole numbers so when their column has a gap."""
-    texts = [typed.columns[name] for name in ids if typed.frame.schema[typed.columns[name]].dataType == T.StringType()]
-    plain = {f"{column}i": F.regexp_replace(column, r"^(-?\d+)[.,]0$", "$1") for column in texts}
-    renamed = {name: f"{typed.columns[name]}i" for name in ids if typed.columns[name] in texts}
-    return typed._replace(frame=typed.frame.withColumns(plain), columns=typed.columns | renamed) if plain else typed
+def _with_ids(typed: Typed, table: Table, kinds: Mapping[str, T.DataType | None]) -> Typed:
+    """Gives ids that were read as text their types, exactly. One that does not fit its type is no known id.
+
+    In CSV, 7.0 is the id 7, as programs write whole numbers so when their column has a gap.
+    """
+    added, found = {}, dict(typed.columns)
+    for name, kind in kinds.items():
+        if typed.frame.schema[column := found[name]].dataType == T.StringType():
+            text = f"regexp_replace({column}, '^(-?[0-9]+)[.,]0$', '$1')" if table.source.format == "csv" else column
+            found[name] = f"{column}i"
+            added[found[name]] = F.expr(f"try_cast({text} AS {kind.simpleString() if kind else 'string'})")
+    return typed._replace(frame=typed.frame.withColumns(added), columns=found) if added else typed

@@ -31,7 +31,7 @@ from distnn.recommend.histories import Histories
 
 _SHOWN, _SHOWN_IN_ORDER = 0.6, 0.8  # The share of a context's events that the network sees.
 _CUT_SHARE, _LEAST_CUTS = 0.3, 1.5
-_NEXT_WEIGHTS = np.array([1.0, 0.7, 0.5], FLOAT)  # Of the events after a cut.
+_NEXT_WEIGHTS = np.array([1.0, 0.5, 0.25], FLOAT)  # Of the events after a cut.
 _LENGTH_POWER = 0.6  # A user weighs this power of their events, so that a few busy ones do not decide the model.
 _HALF_TRUSTED = 12  # With so many users, an item's embedding has half of its full squared length.
 _AS_NEW = 0.15  # The share of users and items that a step knows by their features alone, if they have any.

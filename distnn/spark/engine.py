@@ -111,6 +111,13 @@ class Engine(ABC):
         """`keeps_all` says whether callbacks or checkpoints need the weights of every epoch."""
 
     @abstractmethod
+    def pinned(self, df: DataFrame) -> DataFrame:
+        """Returns rows that are kept once computed, for as long as the result exists. It may run jobs.
+
+        Spark would compute a cached DataFrame again from its source, whenever something is written there.
+        """
+
+    @abstractmethod
     def start(self, description: str, action: Callable[[], Any]) -> Job: ...
 
     @abstractmethod

@@ -63,3 +63,18 @@ def test_ratings_and_features_from_parquet(distnn):
     distnn("recommend", "model", "--users", "new.csv", "--out", "best.parquet")
     best = pd.read_parquet("best.parquet")
     assert len(best) == 20 and (best.user % 2 == best.item % 2).all()
+
+
+def test_long_ids_stay_apart_and_other_text_is_an_unknown_id(distnn):
+    pd.DataFrame({"user": [2**60 + user for user in range(40)] * 2, "item": ["1", "1.0"] * 40}).to_parquet(
+        "log.parquet"
+    )
+    assert "40 users and 2 items" in distnn(
+        "train", "log.parquet", "--user", "user", "--item", "item", "--out", "model"
+    )
+    pd.DataFrame({"user": [2**60 + 1, "guest"], "item": 1}).to_csv("pairs.csv", index=False)
+    distnn("predict", "model", "pairs.csv", "--out", "scored.csv")
+    assert pd.read_csv("scored.csv").set_index("user").prediction.isna().to_dict() == {
+        str(2**60 + 1): False,
+        "guest": True,
+    }

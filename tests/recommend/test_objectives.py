@@ -79,7 +79,7 @@ def test_the_loss_and_the_recommendations_are_as_good_on_any_number_of_replicas(
 def test_order_tells_which_way_a_new_user_is_going():
     log = logs.walks(500)[0].sort_values(["user", "at"])
     model = trained(design_for(200, np.bincount(log.item), ordered=True), histories_of(log))
-    for history, wanted in ([50, 51, 52, 53], 54), ([53, 52, 51, 50], 49), ([120, 121], 122):
+    for history, wanted in ([50, 51, 52, 53], 54), ([53, 52, 51, 50], 49), ([197, 198, 199], 0):
         assert model.recommend(history, 1, exclude=history)[0][0] == wanted
 
 
@@ -89,6 +89,7 @@ def test_calibration_trusts_the_network_only_as_far_as_it_is_right(noise, least,
     model = design.fitted(design.learner(42, 1, 1, seed=0), [])
     model.item_factors[:, :-1] = rng.normal(0, noise / 100, (logs.ITEMS, 41))
     model.item_factors[:, :20] += np.eye(20)[np.arange(logs.ITEMS) % logs.TASTES] * 0.3
+    model.item_factors[:, 20:-1] = 0
     log = logs.tastes(600, each=6)
     if noise:  # Users then take items by popularity alone.
         log["item"] = rng.choice(logs.ITEMS, len(log), p=design.catalogue.users / design.catalogue.users.sum())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
 
 from distnn.cluster.connected import ExchangeSettings
@@ -15,6 +16,7 @@ from distnn.spark.connect.backend import ConnectBackend
 from distnn.spark.connect.ingest import ConnectFrame
 from distnn.spark.connect.job import Capacity, ConnectJob, probe
 from distnn.spark.engine import Engine
+from distnn.spark.frames import kept
 
 
 class ConnectEngine(Engine):
@@ -31,6 +33,13 @@ class ConnectEngine(Engine):
     def frame(self, df: DataFrame, names: Sequence[str], keep: bool = False) -> ConnectFrame:
         self.cores()  # This ships distnn, and checks that the executors can run it.
         return ConnectFrame(df, names, keep, self.timeout_s)
+
+    def pinned(self, df: DataFrame) -> DataFrame:
+        """A client has no way to keep the lineage too, so a lost executor's rows give an error."""
+        try:
+            return df.localCheckpoint(eager=False)
+        except PySparkException:  # The platform allows none.
+            return kept(df)
 
     def start(self, description: str, action: Callable[[], Any]) -> ConnectJob:
         return ConnectJob(self.spark, action)

@@ -8,7 +8,15 @@ import pytest
 
 from distnn.spark import NeuralRecommenderModel
 from tests.recommend import logs
-from tests.spark.ml.test_recommender import FEATURES, assert_best, bits, lists, matrix, recommender
+from tests.spark.ml.test_recommender import (
+    FEATURES,
+    assert_best,
+    assert_unmoved_by_writes_to_its_log,
+    bits,
+    lists,
+    matrix,
+    recommender,
+)
 
 LOG = logs.tastes(700).assign(at=lambda log: np.arange(len(log)) % 7)
 STAGE = {"timeCol": "at", "replicas": 2, "epochs": 8, **FEATURES}
@@ -43,5 +51,6 @@ def test_it_has_the_bits_of_a_classic_session_and_every_method_works(tmp_path, s
     assert np.isfinite(model.transform(new).first().prediction)
     updated = model.withEvents(new)
     assert (updated.userFactors.count(), updated.similarItems(2).count()) == (701, logs.ITEMS + 1)
+    assert_unmoved_by_writes_to_its_log(remote, str(tmp_path / "log"))
     with pytest.raises(ValueError, match=r"Raise .*spark.executor.memoryOverhead"):
         recommender(rank=10**8).fit(clicks)

@@ -19,7 +19,7 @@ from distnn.callbacks import Callback
 from distnn.interop import load_recommender, load_stage
 from distnn.spark import NeuralRecommender, NeuralRecommenderModel
 from tests.recommend import logs
-from tests.spark.fits import assert_idle, cached_rdds, wait_until
+from tests.spark.fits import assert_idle, cached_rdds, wait_for_slots, wait_until
 
 slow = pytest.mark.slow
 LOG = logs.tastes()
@@ -201,6 +201,8 @@ def test_features_place_new_users_and_new_items(spark, tmp_path):
     scores = model.transform(pairs).toPandas().pivot(index="user", columns="item", values="prediction")
     assert all(item == 1000 + int(user[3:]) for user, item in scores.idxmax(axis=1).items())
     assert model.transform(pairs.drop("genre")).where("not isnan(prediction)").count() == 0
+    blank = spark.createDataFrame([("u1", None, "g1"), ("u1", 999, None)], "user string, item long, genre string")
+    assert model.transform(blank).where("not isnan(prediction)").count() == 0
     wider = model.withItems(new)
     assert (model.itemFactors.count(), wider.itemFactors.count()) == (logs.ITEMS, logs.ITEMS + logs.TASTES)
     best = dict(wider.stage.recommend([], 700, features={"club": "c3"}))
@@ -290,6 +292,35 @@ def test_ids_of_any_type_under_any_name(spark, tmp_path, kind, ids):
     assert [own for _, own in model.recommendForAllUsers(5, exclude=rows).collect()] == [[], []]
     first = model.stage.item_ids[0].as_py()
     assert len(model.stage.recommend([first], exclude=[first])) == 2
+
+
+def assert_unmoved_by_writes_to_its_log(spark, path):
+    spark.range(200).selectExpr("1152921504606846976 + id % 40 user", "id % 7 item").write.parquet(path)
+    model = recommender(epochs=1).fit(spark.read.parquet(path))
+    expected = bits(model)
+    spark.range(10).selectExpr("id user", "id item").write.mode("overwrite").parquet(path)
+    assert bits(model) == expected and model.userFactors.count() == 40
+    return model
+
+
+@slow
+def test_writes_to_the_log_change_no_model_and_floats_merge_no_ids(spark, tmp_path):
+    model = assert_unmoved_by_writes_to_its_log(spark, str(tmp_path / "log"))
+    floats = spark.createDataFrame([(2.0**60, 1.0), (5.0, 2.0), (5.5, 2.0)], "user double, item double")
+    assert np.isnan([row.prediction for row in model.transform(floats).collect()]).tolist() == [True] * 3
+    users = model.withEvents(floats).userFactors
+    assert (users.dtypes[0], users.count()) == (("id", "bigint"), 41)
+
+
+@slow
+def test_the_users_factors_outlive_an_executor(cluster):
+    wait_for_slots(cluster, 2)
+    model = recommender(epochs=1).fit(cluster.createDataFrame(LOG))
+    expected, context = bits(model), cluster.sparkContext._jsc.sc()
+    assert context.killAndReplaceExecutor(context.getExecutorIds().head())
+    wait_for_slots(cluster, 1)
+    wait_for_slots(cluster, 2)
+    assert bits(model) == expected
 
 
 @slow

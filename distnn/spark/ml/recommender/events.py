@@ -28,6 +28,7 @@ USER, ITEM, PLACE, ITEMS, VALUES, USERS, RATING = (
 
 _EXACT, _LARGEST_RATING = "decimal(18, 6)", 1e12  # A sum of decimals is the same in any order.
 _PARTITION_EVENTS = 1_000_000
+_FLOATS = T.FloatType | T.DoubleType
 _TIMES = T.NumericType | T.TimestampType | T.TimestampNTZType | T.DateType
 
 
@@ -47,7 +48,11 @@ def id_of(df: DataFrame, name: str, param: str, like: T.DataType | None = None) 
             f"Column '{name}' has the type {kind.simpleString()}, but the model's ids are {like.simpleString()}. "
             "Cast it."
         )
-    return F.nanvl(column, F.lit(None).cast(kind)) if isinstance(kind, T.FloatType | T.DoubleType) else column
+    if isinstance(kind, _FLOATS) and like and not isinstance(like, _FLOATS):
+        # Spark would compare both as floats, in which large ids are equal. Such a float has lost digits, and is no id.
+        limit = 2 ** (24 if isinstance(kind, T.FloatType) else 53)
+        return F.when((F.abs(column) < limit) & (column % 1 == 0), column.cast("long"))
+    return F.nanvl(column, F.lit(None).cast(kind)) if isinstance(kind, _FLOATS) else column
 
 
 def _family(kind: T.DataType) -> str:

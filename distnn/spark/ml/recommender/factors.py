@@ -81,6 +81,17 @@ def _users(model: FittedRecommender, batches: Iterable[Arrays]) -> Iterator[Arra
         yield ids, list_array(user_factors(model, Histories.from_arrow(items, values), features))
 
 
+def pinned_users(engine: Engine, users: DataFrame) -> DataFrame:
+    """Computes the users' factors, which then stay as they are whatever happens to the log."""
+
+    def compute() -> DataFrame:
+        result = engine.pinned(users)
+        result.count()
+        return result
+
+    return engine.run("computing the users' factors", compute)
+
+
 def collected(engine: Engine, df: DataFrame, order: str, phase: str) -> Columns | None:
     """Returns the rows as Arrow arrays, sorted by one column, or None if there are none."""
     frame = engine.frame(df.repartition(1).sortWithinPartitions(order), df.columns)

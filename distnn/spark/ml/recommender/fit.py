@@ -25,8 +25,7 @@ from distnn.spark.memory import check_fits
 from distnn.spark.ml.fit import category_options, engine_for, survey
 from distnn.spark.ml.params import changed_params
 from distnn.spark.ml.recommender.events import ITEM, ITEMS, RATING, USER, USERS, VALUES, Log, partitions_for
-from distnn.spark.ml.recommender.factors import collected, item_places, user_table
-from distnn.spark.ml.recommender.model import cached_users
+from distnn.spark.ml.recommender.factors import collected, item_places, pinned_users, user_table
 from distnn.spark.ml.rows import reading, rows_checksum
 from distnn.spark.ml.schema import feature_roles
 from distnn.spark.trainer import SparkTrainer
@@ -70,7 +69,7 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
         features = _features(engine, stage, histories, of_users), _features(engine, stage, items, of_items)
         design = Design(catalogue, ordered, spread, *features)
         model, history = _fit(engine, stage, design, marked, rank, (users, count))
-        return model, cached_users(engine, user_table(histories, model, of_users.features)), history
+        return model, pinned_users(engine, user_table(histories, model, of_users.features)), history
 
 
 def _fit(

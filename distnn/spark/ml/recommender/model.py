@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import _thread
+import operator
 import uuid
-import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,14 +22,13 @@ from distnn.formats.envelope import DamagedError
 from distnn.recommend import stage_format
 from distnn.recommend.histories import Histories
 from distnn.recommend.model import FittedRecommender, new_item_factors, user_factors, with_items
-from distnn.spark.columns import arrow_type, columns_of, find_fields
+from distnn.spark.columns import arrow_type, column_of, columns_of, find_fields
 from distnn.spark.engine import MAX_RESTARTS, TIMEOUT_S, Engine
-from distnn.spark.frames import kept, release
 from distnn.spark.ml.params import RecommenderParams
 from distnn.spark.ml.persistence import StageReader, StageWriter
 from distnn.spark.ml.recommender import retrieval
 from distnn.spark.ml.recommender.events import ITEM, ITEMS, PLACE, USER, VALUES, Log, features_by, id_of, partitions_for
-from distnn.spark.ml.recommender.factors import collected, item_places, item_table, spark_type, user_table
+from distnn.spark.ml.recommender.factors import collected, item_places, item_table, pinned_users, spark_type, user_table
 from distnn.spark.predict import with_scores
 from distnn.spark.trainer import engine_of
 from distnn.tabular.columns import ColumnFinder, listed
@@ -76,10 +74,11 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
 
     def recommendForUserSubset(self, dataset: DataFrame, numItems: int, exclude: DataFrame | None = None) -> DataFrame:
         """Does the same for the users in `dataset`. An unknown one is left out, unless it has the user's features."""
-        key = self._id(dataset, "user")
-        users = self._users.join(dataset.select(key.alias(USER)), F.col("id") == F.col(USER), "semi")
+        users = self._users.join(
+            dataset.select(self._id(dataset, "user").alias(USER)), F.col("id") == F.col(USER), "semi"
+        )
         if names := self._features(dataset, "user"):
-            new = features_by(dataset, key, USER, names).join(self._users, F.col("id") == F.col(USER), "anti")
+            new = self._described(dataset, "user", names).join(self._users, F.col("id") == F.col(USER), "anti")
             no_events = {ITEMS: F.array().cast("array<int>"), VALUES: F.array().cast("array<float>")}
             users = users.union(user_table(new.withColumns(no_events), self._fitted, names))
         return self._for_users(users, numItems, exclude)
@@ -107,7 +106,7 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         if not self.getItemFeaturesCols():
             raise ValueError("The model was fitted without itemFeaturesCols, so it can tell nothing of a new item.")
         names, model = self._features(dataset, "item", required=True), self.copy()
-        new = features_by(dataset, self._id(dataset, "item"), ITEM, names).join(self._places(), ITEM, "anti")
+        new = self._described(dataset, "item", names).join(self._places(), ITEM, "anti")
         if columns := collected(self._engine(), new, ITEM, "reading the new items"):
             ids, *features = columns.values()
             with plain_errors():
@@ -132,7 +131,7 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         histories = log.histories(log.events(partitions), model._places(), names, partitions)
         new = user_table(histories, model._fitted, names)
         others = self._users.join(histories.select(USER), F.col("id") == F.col(USER), "anti")
-        model._users = cached_users(engine, others.union(new).repartition(partitions, "id"))
+        model._users = pinned_users(engine, others.union(new).repartition(partitions, "id"))
         return model
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
@@ -145,7 +144,9 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         rows = dataset.join(self._users.toDF(user, vector), self._id(dataset, "user") == F.col(user), "left")
         rows = rows.join(self._places().toDF(item, place), self._id(dataset, "item") == F.col(item), "left")
         of_users, of_items = self._features(dataset, "user"), self._features(dataset, "item")
-        inputs = [F.col(vector), F.col(place), *columns_of(dataset, [*of_users, *of_items])]
+        is_new_user = F.isnull(user) & self._is_described(dataset, "user", of_users)
+        is_new_item = F.isnull(item) & self._is_described(dataset, "item", of_items)
+        inputs = [F.col(vector), F.col(place), is_new_user, is_new_item, *columns_of(dataset, [*of_users, *of_items])]
         score = partial(_score, self._fitted, len(of_users))
         scored = with_scores(rows, inputs, score, T.StructField(f"{item}_score", T.FloatType()))
         scores = F.col(f"{item}_score")
@@ -183,12 +184,25 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         names, encoder = self._value(param), getattr(self._fitted, f"{role}_encoder")
         if len(names) != len(fitted := encoder.names if encoder else []):
             raise ValueError(f"The model was fitted to the {role} features [{listed(fitted)}], but {param} is {names}.")
-        if not (names and (required or any(finder.find_path(name)[0] for name in names))):
+        absent = [name for name in names if not finder.find_path(name)[0]]
+        if absent == names and not (required and names):
             return []
+        if absent:
+            fix = "Add them" if required else "Add them, or to use only known ids drop the others"
+            raise ValueError(f"Of {param}, the DataFrame lacks {listed(absent)}. {fix}.")
         fields = find_fields(df, names, param)
         with plain_errors():
             encoder.check_types([arrow_type(field.dataType) for field in fields])
         return [field.name for field in fields]
+
+    def _is_described(self, df: DataFrame, role: str, names: list[str]) -> Column:
+        """Tells which rows have an id and a value for some feature."""
+        values = (column_of(field).isNotNull() for field in find_fields(df, names, f"{role}FeaturesCols"))
+        return self._id(df, role).isNotNull() & reduce(operator.or_, values, F.lit(False))
+
+    def _described(self, df: DataFrame, role: str, names: list[str]) -> DataFrame:
+        rows = df.where(self._is_described(df, role, names))
+        return features_by(rows, self._id(df, role), USER if role == "user" else ITEM, names)
 
     def _places(self) -> DataFrame:
         return item_places(self._users.sparkSession, self._fitted.item_ids)
@@ -217,26 +231,22 @@ class NeuralRecommenderModel(Model, RecommenderParams, MLReadable, MLWritable):
         return f"{type(self).__name__}: uid={self.uid}, rank={rank}, items={items}"
 
 
-def cached_users(engine: Engine, users: DataFrame) -> DataFrame:
-    """Computes the users' factors, which Spark then keeps for as long as a model holds the result."""
-    held = kept(users).select("*")
-    # Spark frees a cached DataFrame only when told to. A finalizer may run while this thread is calling Spark.
-    weakref.finalize(held, _thread.start_new_thread, release, (users,)).atexit = False
-    engine.run("computing the users' factors", held.count)
-    return held
-
-
 def _score(model: FittedRecommender, user_features: int, arrays: Sequence[pa.Array]) -> pa.Array:
-    """`arrays` has the users' factors and the items' places, null if unknown, and then the features that there are."""
+    """`arrays` has the users' factors and the items' places, which are null if unknown, then whether each of the two is
+    new and has features, and then those.
+    """
     vectors, places, *features = arrays
     users, items = np.full((2, len(places), model.item_factors.shape[1]), np.nan, np.float32)
-    is_new_user, is_new_item = (each.is_null().to_numpy(zero_copy_only=False) for each in (vectors, places))
-    users[~is_new_user] = vectors.flatten().to_numpy().reshape(-1, users.shape[1])
-    items[~is_new_item] = model.item_factors[places.drop_null().to_numpy()]
+    masks = vectors.is_valid(), places.is_valid(), features.pop(0), features.pop(0)
+    has_user, has_item, is_new_user, is_new_item = (each.to_numpy(zero_copy_only=False) for each in masks)
+    users[has_user] = vectors.flatten().to_numpy().reshape(-1, users.shape[1])
+    items[has_item] = model.item_factors[places.drop_null().to_numpy()]
     with plain_errors():
-        if (own := features[:user_features]) and is_new_user.any():
-            histories = Histories.empty(int(is_new_user.sum()))
-            users[is_new_user] = user_factors(model, histories, [each.filter(is_new_user) for each in own])
-        if (own := features[user_features:]) and is_new_item.any():
-            items[is_new_item] = new_item_factors(model, [each.filter(is_new_item) for each in own])
+        if is_new_user.any():
+            own = [each.filter(is_new_user) for each in features[:user_features]]
+            users[is_new_user] = user_factors(model, Histories.empty(len(own[0])), own)
+        if is_new_item.any():
+            items[is_new_item] = new_item_factors(
+                model, [each.filter(is_new_item) for each in features[user_features:]]
+            )
     return pa.array((users * items).sum(1))
