@@ -56,7 +56,7 @@ class HistoryNetwork(nn.Module):
     side. An item's embedding is not held here, as a fitted model keeps the finished vectors.
 
     A vector has a part for each of `widths`. In the first, an item has a fixed length, and its features a share. A
-    second part, for clicks without an order, has free lengths, as in a matrix factorisation.
+    second part, if there is one, has free lengths, as in a matrix factorisation.
     """
 
     def __init__(

@@ -34,7 +34,7 @@ _RATE, _DENSE_RATE_FACTOR, _WARMUP_STEPS = 0.03, 0.1, 10
 _TOWER_DECAY, _RATING_MIX_FACTOR = 1.0, 0.001
 _HELD_SHARE, _LEAST_MISSED_SHARE = 0.03, 0.005
 _LEAST_HELD_EVENTS, _MOST_HELD_EVENTS = 200, 4000
-_PART_RANK = 64
+_PART_RANK, _DENSE_EVENTS, _MANY_EVENTS = 64, 20, 1_000_000
 _USUAL_WEIGHTS, _TRIED_FACTORS = [1.0, 6.0], (1, 0.35, 0.5, 0.7, 1.4, 2, 2.8, 4)
 _STANDARD_ERRORS = 1.5
 _RANKED = 20
@@ -88,14 +88,16 @@ class Design:
     def learner(self, rank: int, users: int, events: int, seed: int) -> Learner:
         inputs = [each.inputs if each else None for each in (self.user_features, self.item_features)]
         width = rank - (1 if self.spread is None else 2)  # `Scoring` fills the rest of the factors.
-        widths = [width] if self.ordered or self.spread else [width // 2, width - width // 2]
+        widths = [width // 2, width - width // 2] if _parts(self.ordered, self.spread, users, events) == 2 else [width]
         features = self.item_features.encoder.inputs(self.catalogue.features) if self.item_features else ()
         # Every context is scored against the sample, which so costs about as much as the events themselves.
         negatives = 0 if self.ordered else _NEGATIVES_PER_EVENT * events // users
         negatives = min(max(negatives, _LEAST_NEGATIVES), _MOST_NEGATIVES)
+        # In the squared error an item must be sampled about as often as it occurs, or Adam lets it grow in between.
+        samples = [] if self.spread else [negatives, max(negatives, _step_events(events) // 2)][: len(widths)]
         with drawing_from(seed):
             network = HistoryNetwork(widths, self.ordered, *inputs)
-            return Learner(network, self.catalogue.users, self.catalogue.priors()[0], features, self.spread, negatives)
+            return Learner(network, self.catalogue.users, self.catalogue.priors()[0], features, self.spread, samples)
 
     def fitted(self, learner: Learner, records: list[dict[str, Any]]) -> FittedRecommender:
         (priors, new_prior), items = self.catalogue.priors(), np.arange(len(self.catalogue.ids))
@@ -108,8 +110,13 @@ class Design:
         return FittedRecommender(learner.network, self.catalogue.ids, factors, records, scoring, *encoders)
 
 
-def usual_rank(ordered: bool, has_ratings: bool) -> int:
-    return _PART_RANK * (1 if ordered or has_ratings else 2)
+def usual_rank(ordered: bool, spread: float | None, users: int, events: int) -> int:
+    return _PART_RANK * _parts(ordered, spread, users, events)
+
+
+def _parts(ordered: bool, spread: float | None, users: int, events: int) -> int:
+    """The squared error is for clicks without an order, but on a large, sparse log it only costs time."""
+    return 1 if ordered or spread or _MANY_EVENTS <= events < _DENSE_EVENTS * users else 2
 
 
 def training(

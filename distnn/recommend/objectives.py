@@ -4,8 +4,7 @@ Without an order, a random half of the events is hidden. With one, a history is 
 events are predicted. Ratings have a squared error. Other events have a softmax over a sample of the catalogue, which
 every replica draws alike and no other row of the batch is part of. So a row's loss does not depend on the replicas.
 
-Clicks without an order also have ALS's squared error, on a second part of the vectors. Alone, the softmax ranks
-better on sparse logs, and the squared error on dense ones.
+Where the vectors have a second part, that learns by ALS's squared error, which ranks better on dense logs.
 """
 
 from __future__ import annotations
@@ -61,7 +60,7 @@ class Learner(nn.Module):
     """Trains a `HistoryNetwork` and the items' embeddings. For each user it returns the summed loss and its weight.
 
     `users` counts each item's users. `priors` are the items' scores before anything is known of a user, and `features`
-    their encoded features. A step samples about `negatives` items.
+    their encoded features. `samples` says about how many items a step samples for each part of the vectors.
     """
 
     def __init__(
@@ -71,10 +70,10 @@ class Learner(nn.Module):
         priors: Array,
         features: Sequence[Values],
         spread: float | None,
-        negatives: int,
+        samples: Sequence[int],
     ) -> None:
         super().__init__()
-        self.network, self.spread, self.negatives = network, spread, negatives
+        self.network, self.spread, self.samples = network, spread, list(samples)
         self.embeddings = SparseParameter(
             generator().standard_normal((len(users), network.width), FLOAT) * FLOAT.type(_INITIAL_SCALE)
         )
@@ -92,9 +91,10 @@ class Learner(nn.Module):
 
     def forward(self, items: SparseField, values: SparseField, *features: DifferentiableField) -> DifferentiableField:
         histories = Histories.from_rows(items.rows, values.rows)
-        sampled, chances = self._sample() if self.spread is None else (np.empty(0, np.int64), np.empty(0))
-        touched, rows = np.unique(np.concatenate([histories.items, sampled]), return_inverse=True)
-        rows, sampled_rows = np.split(rows, [len(histories.items)])
+        samples = list(map(self._sample, self.samples))
+        used = [histories.items, *(items for items, _ in samples)]
+        touched, rows = np.unique(np.concatenate(used), return_inverse=True)
+        rows, *sampled_rows = np.split(rows, np.cumsum(list(map(len, used[:-1]))))
         whole = contexts_of(histories, self.priors.value, self.spread)._replace(rows=rows)
         contexts, owners, events, asked_by, weights = self._ask(histories, whole)
 
@@ -104,14 +104,14 @@ class Learner(nn.Module):
         if whole.surprises is not None:
             losses = (scores - (whole.surprises[events] - contexts.leniency()[asked_by])).square()
         else:
-            barred = self._seen(histories, contexts, sampled_rows, len(touched))
-            offsets = priors[sampled_rows] - np.log(chances)
-            all_items = log_partition(users[0], embedding(sampled_rows, vectors[0]), offsets, barred)
+            barred = self._seen(histories, contexts, sampled_rows[0], len(touched))
+            offsets = priors[sampled_rows[0]] - np.log(samples[0][1])
+            all_items = log_partition(users[0], embedding(sampled_rows[0], vectors[0]), offsets, barred)
             losses = nn.functional.softplus(all_items[asked_by] - scores - priors[rows[events]])
         totals = sum_by_bag(stack([losses * weights, weights], 1), histories.owners[events], len(histories))
         if len(users) == 1:
             return totals
-        sample = embedding(sampled_rows, vectors[1]) * (chances[:, None] ** -0.5).astype(FLOAT)
+        sample = embedding(sampled_rows[1], vectors[1]) * (samples[1][1][:, None] ** -0.5).astype(FLOAT)
         errors = self._squared_errors(histories, whole, events, users[1], vectors[1], sample)
         return totals + errors * np.array([1, 0], FLOAT)
 
@@ -137,13 +137,13 @@ class Learner(nn.Module):
         errors = everything + sum_by_bag(own.unsqueeze(1), histories.owners, len(histories))
         return errors * _event_weights(histories.lengths[:, None])
 
-    def _sample(self) -> tuple[Array, Array]:
+    def _sample(self, count: int) -> tuple[Array, Array]:
         """Returns items that lie at equal steps along the stretches, and the chance that each had of being taken."""
         ends = self.stretches.value
-        if len(ends) - 1 <= self.negatives:
+        if len(ends) - 1 <= count:
             return np.arange(len(ends) - 1), np.ones(len(ends) - 1)
-        step = ends[-1] / self.negatives
-        points = ((np.arange(self.negatives) + shared_generator().random()) * step).astype(np.int64)
+        step = ends[-1] / count
+        points = ((np.arange(count) + shared_generator().random()) * step).astype(np.int64)
         items = np.unique(np.searchsorted(ends, points.clip(max=ends[-1] - 1), "right") - 1)
         return items, np.minimum(1, (ends[items + 1] - ends[items]) / step)
 

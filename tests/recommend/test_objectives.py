@@ -50,7 +50,7 @@ def test_the_sampled_sum_over_items_is_unbiased_and_the_same_in_every_replica():
 
     def sample(step, replica):
         with drawing_from(0, step, replica):
-            return learner._sample()
+            return learner._sample(512)
 
     sums = [(scores[items] / chances).sum() for items, chances in (sample(step, 0) for step in range(300))]
     assert np.mean(sums) == pytest.approx(scores.sum(), rel=0.003)
@@ -63,7 +63,7 @@ def test_a_step_touches_only_its_own_items_and_the_sample():
     with drawing_from(0, 0, 0):
         replica.differentiate(MiniBatch(histories.to_rows()))
     [touched] = replica.touched()
-    assert len(replica.gradient) < 100 and 512 <= len(touched.ids) <= 512 + len(histories.items)
+    assert len(replica.gradient) < 100 and 512 <= len(touched.ids) <= 2 * 512 + len(histories.items)
 
 
 def test_the_loss_and_the_recommendations_are_as_good_on_any_number_of_replicas():
@@ -86,7 +86,7 @@ def test_order_tells_which_way_a_new_user_is_going():
 @pytest.mark.parametrize(("noise", "least", "most"), [(0, 1.5, 5), (30, 0, 0.5)])
 def test_calibration_trusts_the_network_only_as_far_as_it_is_right(noise, least, most):
     rng, design = np.random.default_rng(0), design_for(logs.ITEMS, 2 ** (np.arange(logs.ITEMS) // logs.TASTES % 6) * 20)
-    model = design.fitted(design.learner(42, 1, 1, seed=0), [])
+    model = design.fitted(design.learner(42, 1, 100, seed=0), [])
     model.item_factors[:, :-1] = rng.normal(0, noise / 100, (logs.ITEMS, 41))
     model.item_factors[:, :20] += np.eye(20)[np.arange(logs.ITEMS) % logs.TASTES] * 0.3
     model.item_factors[:, 20:-1] = 0
@@ -99,7 +99,7 @@ def test_calibration_trusts_the_network_only_as_far_as_it_is_right(noise, least,
 
 def test_the_squared_error_is_that_of_every_item_outside_the_context():
     rng, users = np.random.default_rng(0), np.arange(1, 31)
-    learner = design_for(30, users).learner(9, 1, 1, seed=0)
+    learner = design_for(30, users).learner(9, 1, 100, seed=0)
     histories = Histories(np.array([0, 3, 4]), np.array([4, 9, 20, 9]), np.float32([1, 3, 1, 1]))
     left, right = (rng.standard_normal((rows, 4), np.float32) for rows in (2, 30))
     fields = map(constant, (left, right, right))

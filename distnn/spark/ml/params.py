@@ -350,7 +350,7 @@ class RecommenderParams(CommonParams):
     rank, getRank, setRank = _declare(
         "rank",
         _whole(3),
-        "how many factors a user or an item has; None is 64 with timeCol or ratings, and otherwise 128",
+        "how many factors a user or an item has; None chooses 64 or 128 by the log",
     )
     epochs, getEpochs, setEpochs = _declare(
         "epochs", _whole(1), "passes over the users; None chooses by the log's size"

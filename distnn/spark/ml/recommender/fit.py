@@ -49,7 +49,6 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
     of_users, of_items = (feature_roles(df, param, stage) for param in params)
     rows, spread = log.measure(engine)
     ordered = "time" in log.columns
-    rank = stage.getRank() or recipe.usual_rank(ordered, log.has_ratings)
     partitions = partitions_for(engine, rows)
     with ExitStack() as cleanup:
 
@@ -58,13 +57,16 @@ def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataF
             return kept(frame)
 
         events = cached(log.events(partitions))
+        counts = events.agg(F.count_if(F.col("age") == 1), F.count("*"), F.countDistinct(ITEM))
+        [(users, count, item_count)] = engine.run("counting the users and items", counts.collect)
+        rank = stage.getRank() or recipe.usual_rank(ordered, spread, users, count)
+        _check_size(engine, item_count, rank, stage.getReplicas())
         items = log.items(events, of_items.features)
         items = cached(items.repartition(partitions, ITEM)) if of_items.features else items
-        _check_size(engine, items, rank, stage.getReplicas())
         catalogue = _catalogue(engine, items, of_items, log.has_ratings)
         places = item_places(df.sparkSession, catalogue.ids)
         histories = cached(log.histories(events, places, of_users.features, partitions))
-        users, count, marked = _mark_held_out(engine, histories, stage.getSeed())
+        marked = _mark_held_out(engine, histories, count, stage.getSeed())
 
         features = _features(engine, stage, histories, of_users), _features(engine, stage, items, of_items)
         design = Design(catalogue, ordered, spread, *features)
@@ -99,8 +101,7 @@ def _fit(
     return replace(whole, scoring=replace(whole.scoring, personal=model.scoring.personal)), history
 
 
-def _check_size(engine: Engine, items: DataFrame, rank: int, replicas: int | None) -> None:
-    count = engine.run("counting the items", items.count)
+def _check_size(engine: Engine, count: int, rank: int, replicas: int | None) -> None:
     if not count:
         raise no_rows("training")
     if count > MOST_ITEMS:
@@ -117,16 +118,14 @@ def _catalogue(engine: Engine, items: DataFrame, roles: TableRoles, has_ratings:
     )
 
 
-def _mark_held_out(engine: Engine, histories: DataFrame, seed: int) -> tuple[int, int, DataFrame]:
-    """Returns the numbers of users and events, and the histories with how many of their last events are held out."""
+def _mark_held_out(engine: Engine, histories: DataFrame, events: int, seed: int) -> DataFrame:
+    """Adds how many of each user's last events are held out."""
     length = F.size(ITEMS)
     spare = F.when(length > 1, F.least(F.ceil(length / recipe.HELD_EVERY), F.lit(recipe.MOST_HELD))).otherwise(0)
-    [(users, events, available)] = engine.run(
-        "reading the histories", histories.agg(F.count("*"), F.sum(length), F.sum(spare)).collect
-    )
+    [[available]] = engine.run("reading the histories", histories.agg(F.sum(spare)).collect)
     draw = F.pmod(F.xxhash64(USER, F.lit(str(seed))), F.lit(_DRAWS))
     is_held = draw < round(recipe.held_out_share(events, available) * _DRAWS)
-    return users, events, histories.withColumn(_HELD, F.when(is_held, spare).otherwise(0))
+    return histories.withColumn(_HELD, F.when(is_held, spare).otherwise(0))
 
 
 def _features(engine: Engine, stage: Any, df: DataFrame, roles: TableRoles) -> Features | None:
