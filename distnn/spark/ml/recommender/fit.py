@@ -81,10 +81,8 @@ def _fit(
     held = collected(engine, histories.where(F.col(_HELD) > 0), USER, "reading the held-out events")
     known, hidden = _split(held) if held else (Histories.empty(0), Histories.empty(0))
     first = replace(design, catalogue=design.catalogue.without(hidden))
-    learner, encoder = (
-        first.learner(rank, *sizes, stage.getSeed()),
-        design.user_features and design.user_features.encoder,
-    )
+    learner = first.learner(rank, *sizes, stage.getSeed())
+    encoder = design.user_features.encoder if design.user_features else None
     training = recipe.training(learner, *sizes, stage.getEpochs(), stage.getBatchSize(), stage.getLearningRate())
     history = _train(engine, stage, learner, training, histories, encoder)
     model = first.fitted(learner, history.epochs)
