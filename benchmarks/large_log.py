@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from benchmarks import spark_support as support
 from distnn.spark import NeuralRecommender
 
-MODELS = ("distnn", "distnn-time", "ALS-10", "ALS-64", "ALS-128")
+MODELS = ("distnn", "distnn-time", "ALS-10", "ALS-64")
 GROUPS, EVENTS_PER_USER, TESTED_USERS, TOP = 500, 10, 10_000, 10
 
 
