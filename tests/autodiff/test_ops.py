@@ -41,6 +41,9 @@ PARTS_OF_OPS = {
     "sum_by_bag",
     "ramp_embedding",  # These two have only float32, and `test_ensemble` checks their gradients against PyTorch.
     "weighted_rows",
+    "fading_sums",  # So have these three, which `test_histories` checks.
+    "pair_products",
+    "log_partition",
     "with_axis",
     "without_axis",
     "apply",

@@ -170,6 +170,7 @@ def test_a_graph_of_version_1_opens():
     np.testing.assert_allclose(model.predict(ids), module(torch.tensor(ids)).detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_spark_gives_trainers_bits_and_a_stage_saves_it(small, spark, tmp_path):
     frame = spark.createDataFrame(list(zip(X.tolist(), Y.tolist())), "features array<float>, label long")
     ours, theirs = fitted(SparkTrainer, deepcopy(small[1]), frame), fitted(distnn.Trainer, deepcopy(small[1]))
