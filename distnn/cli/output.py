@@ -93,17 +93,18 @@ def deliver(
     make: Callable[[], tuple[DataFrame, list[str]]],
     out: str | None,
     overwrite: bool,
-    format: str,
+    data_format: str,
     inputs: Sequence[str | None],
 ) -> None:
-    """Shows or writes the rows that `make` returns with their columns' names. `format` is that of a folder."""
+    """Shows or writes the rows that `make` returns with their columns' names. A folder follows `data_format`."""
     if out is None:
         frame, names = make()
         frame.toDF(*names).show(_SHOWN_ROWS)
         return
     named_format = file_format(out)
+    format = named_format or (data_format if data_format in ("csv", "json") else "parquet")
     with writing(out, overwrite, FILE if named_format else PARTS, inputs) as draft:
-        write_rows(*make(), named_format or format, draft, one_file=named_format is not None)
+        write_rows(*make(), format, draft, one_file=named_format is not None)
     click.echo(f"Wrote the predictions to {storage.without_credentials(out)}")
 
 

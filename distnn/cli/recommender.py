@@ -89,8 +89,7 @@ def predict(folder: str, data: str, out: str | None, overwrite: bool, dialect: D
         scores = F.nanvl("_prediction", F.lit(None).cast("float"))
         return saved.model.transform(rows).select(*own.values(), scores), [*own, "prediction"]
 
-    format = find_source(data, dialect.format).format
-    output.deliver(scored, out, overwrite, format if format in ("csv", "json") else "parquet", [folder, data])
+    output.deliver(scored, out, overwrite, find_source(data, dialect.format).format, [folder, data])
 
 
 def recommend(

@@ -51,9 +51,8 @@ def evaluate(
 
 def predict(folder: str, data: str, out: str | None, overwrite: bool, dialect: Dialect) -> None:
     model, source = SavedModel(folder), find_source(data, dialect.format)
-    format = source.format if source.format in ("csv", "json") else "parquet"
     output.deliver(
-        lambda: _with_predictions(model, *model.rows(source, dialect)), out, overwrite, format, [folder, data]
+        lambda: _with_predictions(model, *model.rows(source, dialect)), out, overwrite, source.format, [folder, data]
     )
 
 

@@ -162,9 +162,10 @@ def calibrated(model: FittedRecommender, known: Histories, hidden: Histories, fe
     """
     users, items, width = user_factors(model, known, features), model.item_factors, model.network.width
     if model.scoring.spread is None:
-        factors = []
+        wanted, had = (each.owners * len(items) + each.items for each in (hidden, known))
+        barred, factors = np.divmod(np.setdiff1d(had, wanted), len(items)), []  # An item may come again.
         for part in model.network.parts:
-            gains = np.array([_gains(_weighted(users, part, each), items, known, hidden) for each in _TRIED_FACTORS])
+            gains = np.array([_gains(_weighted(users, part, each), items, wanted, barred) for each in _TRIED_FACTORS])
             changes = gains - gains[0]
             # A factor other than 1 must be better by more than chance would make it.
             surely = changes.mean(1) - _STANDARD_ERRORS * changes.std(1) / math.sqrt(len(known))
@@ -185,9 +186,8 @@ def _weighted(users: Array, part: slice, factor: float) -> Array:
     return users
 
 
-def _gains(users: Array, items: Array, known: Histories, hidden: Histories) -> Array:
-    """Returns each user's discounted gain. An item that the user has had is left out, unless it comes again."""
-    wanted, had = (each.owners * len(items) + each.items for each in (hidden, known))
-    places, _ = top_k(users, items, _RANKED, np.divmod(np.setdiff1d(had, wanted), len(items)))
+def _gains(users: Array, items: Array, wanted: Array, barred: tuple[Array, Array]) -> Array:
+    """Returns each user's discounted gain. A `wanted` pair is given as `user * len(items) + item`."""
+    places, _ = top_k(users, items, _RANKED, barred)
     hits = np.isin(np.arange(len(users))[:, None] * len(items) + places, wanted) & (places >= 0)
     return (hits / np.log2(2 + np.arange(hits.shape[1]))).sum(1)

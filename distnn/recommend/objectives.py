@@ -1,6 +1,6 @@
 """What a recommender learns from a batch of histories: to predict some of each user's events from the others.
 
-Without an order, a random half of the events is hidden. With one, a history is cut at random places, and the next few
+Without an order, a random share of the events is hidden. With one, a history is cut at random places, and the next few
 events are predicted. Ratings have a squared error. Other events have a softmax over a sample of the catalogue, which
 every replica draws alike and no other row of the batch is part of. So a row's loss does not depend on the replicas.
 
@@ -165,9 +165,11 @@ class Learner(nn.Module):
 
     def _seen(self, histories: Histories, contexts: Contexts, sampled_rows: Array, rows: int) -> tuple[Array, Array]:
         """Returns each user's sampled items that are in the context. Without an order, no item can come twice."""
+        if self.network.ordered:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
         places = np.full(rows, -1)
         places[sampled_rows] = np.arange(len(sampled_rows))
-        seen = np.flatnonzero((places[contexts.rows] >= 0) & (contexts.weights > 0) & (not self.network.ordered))
+        seen = np.flatnonzero((places[contexts.rows] >= 0) & (contexts.weights > 0))
         return histories.owners[seen], places[contexts.rows[seen]]
 
 

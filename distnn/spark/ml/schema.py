@@ -23,7 +23,7 @@ from distnn.tabular.fit import TableRoles
 
 _CODES = T.NumericType | T.BooleanType | T.StringType, "numbers, booleans or strings, or arrays or maps of those"
 _TEXTS = T.StringType, "strings, or arrays of them"
-_RECOMMENDER_FEATURES = "userFeaturesCols or itemFeaturesCols"
+_RECOMMENDER_FEATURES = "userFeaturesCols", "itemFeaturesCols"
 _PLAIN_TYPES = _CODES[0] | T.DateType | T.DayTimeIntervalType | T.NullType
 
 
@@ -89,19 +89,22 @@ def split_validation(
         release(rows)
 
 
-def feature_roles(df: DataFrame, param: str, stage: RecommenderParams) -> TableRoles:
-    """Returns the roles of a recommender's user features or item features, which have no label."""
-    lists = {each: find_fields(df, stage._value(each), each) for each in ("userFeaturesCols", "itemFeaturesCols")}
-    fields, both = lists[param], [field for own in lists.values() for field in own]
-    codes = _listed(df, stage.getCategoricalCols(), "categoricalCols", both, _CODES, _RECOMMENDER_FEATURES)
-    texts = _listed(df, stage.getTextCols(), "textCols", both, _TEXTS, _RECOMMENDER_FEATURES)
+def feature_roles(df: DataFrame, stage: RecommenderParams) -> list[TableRoles]:
+    """Returns the roles of a recommender's user features and of its item features, which have no label."""
+    sides = [find_fields(df, stage._value(param), param) for param in _RECOMMENDER_FEATURES]
+    fields, holder = [field for side in sides for field in side], " or ".join(_RECOMMENDER_FEATURES)
+    codes = _listed(df, stage.getCategoricalCols(), "categoricalCols", fields, _CODES, holder)
+    texts = _listed(df, stage.getTextCols(), "textCols", fields, _TEXTS, holder)
     for field in fields:
         _check_encodable(field)
     codes |= {field.name for field in fields if _is_indexed(field)}
-    kinds = {field.name: arrow_type(field.dataType) for field in fields}
-    roles = TableRoles(list(kinds), {}, [], False, zone=_time_zone(df), categorical=codes, text=texts)
+    zone = _time_zone(df) if fields else "UTC"  # Finding it may take a query.
+    kinds = [{field.name: arrow_type(field.dataType) for field in side} for side in sides]
     with plain_errors():
-        return roles.with_types(kinds)
+        return [
+            TableRoles(list(own), {}, [], False, zone=zone, categorical=codes, text=texts).with_types(own)
+            for own in kinds
+        ]
 
 
 def label_type(field: T.StructField) -> type:

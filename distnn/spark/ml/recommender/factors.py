@@ -15,6 +15,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from distnn.data.arrow import Columns
 from distnn.data.columns import plain_errors
+from distnn.data.values import offsets_of, row_of_each
 from distnn.kernels.memory import Array
 from distnn.recommend.histories import Histories
 from distnn.recommend.model import Arrays, FittedRecommender, user_factors
@@ -105,5 +106,5 @@ def _joined(batches: Iterable[Columns]) -> Iterator[Columns]:
 
 def pairs_in(lists: pa.Array) -> tuple[Array, Array]:
     """Returns the row and the value of each element of lists of places. A list may be null."""
-    rows = np.repeat(np.arange(len(lists)), lists.value_lengths().fill_null(0).to_numpy())
+    rows = row_of_each(offsets_of(lists.value_lengths().fill_null(0).to_numpy()))
     return rows, lists.flatten().to_numpy().astype(np.int64)

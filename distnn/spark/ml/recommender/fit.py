@@ -45,8 +45,7 @@ _NOT_IN_FOLDERS = {"trainerOptions", "checkpointDir", "coldStartStrategy", "pred
 def fit_recommender(stage: Any, df: DataFrame) -> tuple[FittedRecommender, DataFrame, History]:
     """Returns the model, its users' factors, and the record of its training."""
     engine, log = engine_for(stage, df), Log.of(df, stage)
-    params = "userFeaturesCols", "itemFeaturesCols"
-    of_users, of_items = (feature_roles(df, param, stage) for param in params)
+    of_users, of_items = feature_roles(df, stage)
     rows, spread = log.measure(engine)
     ordered = "time" in log.columns
     partitions = partitions_for(engine, rows)
